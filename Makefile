@@ -1,0 +1,29 @@
+# make demo               run Video Sparse Attention
+# make test               every check that needs no GPU
+# make test PKG=vsa       one package (a folder of packages/), with only core beside it
+# make test-gpu           the GPU tests, then the kernels under compute-sanitizer
+
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := $(if $(PKG),packages/$(PKG),$(wildcard packages/*))
+TESTS := $(addsuffix /tests,$(PACKAGES)) $(if $(PKG),,tests)
+
+.PHONY: demo test test-gpu test-env
+
+demo:
+	@$(PYTHON) tools/devenv.py
+	@$(BIN)/attn demo
+
+test-env:
+	@$(PYTHON) tools/devenv.py --test $(PKG)
+
+test: test-env
+	$(BIN)/ruff check $(if $(PKG),$(PACKAGES),.)
+	$(BIN)/ruff format --check $(if $(PKG),$(PACKAGES),.)
+	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) $(if $(PKG),,tools $(wildcard docs/example-plugin/*.py))
+	$(if $(PKG),,$(BIN)/lint-imports)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+
+test-gpu: test-env
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: PyTorch sees no GPU')"
+	$(BIN)/pytest -m gpu -n auto --maxprocesses 8 $(TESTS)

@@ -1,0 +1,1 @@
+"""Times implementations against their peers, and reports the result."""

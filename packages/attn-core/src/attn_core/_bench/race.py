@@ -1,0 +1,30 @@
+"""What a plugin's benchmark is made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Race:
+    """One workload, computed by several contenders."""
+
+    label: str
+    contenders: Mapping[str, Callable[[], Tensor]]
+    """Ours first, then the peers."""
+    error: Callable[[str, Tensor], float]
+    """Given a contender's name and result, the relative L2 error against the fp32 reference."""
+    flops: float = 0
+    host_time: bool = False
+    """Time how long a call keeps the host busy, not the device."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    """What a benchmark's target returns, given the torch.device to run on."""
+
+    races: Sequence[Callable[[], Race]] = ()
+    """Built one at a time, so that only one workload is in memory."""
+    notes: Sequence[str] = ()
+    """Such as which peers are missing, or why there is nothing to run."""

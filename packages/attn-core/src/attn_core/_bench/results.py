@@ -1,0 +1,67 @@
+"""Runs a race: checks every contender, then times those that are right."""
+
+import statistics
+from dataclasses import dataclass, field
+
+import torch
+
+from attn_core._bench.race import Race
+from attn_core._bench.timing import median_seconds
+
+ERROR_LIMIT = 2e-2
+
+
+@dataclass
+class Entry:
+    name: str
+    error: float | None = None
+    failure: str | None = None
+    seconds: float | None = None
+    tflops: float | None = None
+    speedup: float | None = None
+    """For a peer, its time over ours."""
+
+
+@dataclass
+class Row:
+    label: str
+    entries: list[Entry]
+    """Ours first."""
+
+
+@dataclass
+class SuiteResult:
+    name: str
+    help: str
+    notes: list[str]
+    rows: list[Row] = field(default_factory=list)
+
+    def geometric_means(self) -> dict[str, float]:
+        speedups: dict[str, list[float]] = {}
+        for entry in (entry for row in self.rows for entry in row.entries):
+            if entry.speedup:
+                speedups.setdefault(entry.name, []).append(entry.speedup)
+        return {name: statistics.geometric_mean(values) for name, values in speedups.items()}
+
+
+def _checked(race: Race, name: str) -> Entry:
+    try:
+        error = race.error(name, race.contenders[name]())
+    except Exception as exception:
+        return Entry(name, failure=f"{type(exception).__name__}: {exception}")
+    if not error <= ERROR_LIMIT:
+        return Entry(name, failure=f"wrong result: relative error {error:.3g}, above {ERROR_LIMIT}")
+    return Entry(name, error=error)
+
+
+def run_race(race: Race, device: torch.device, rounds: int) -> Row:
+    entries = [_checked(race, name) for name in race.contenders]
+    right = {entry.name: race.contenders[entry.name] for entry in entries if not entry.failure}
+    seconds = median_seconds(right, device, rounds, host_time=race.host_time)
+    ours = seconds.get(entries[0].name)
+    for entry in entries:
+        if entry.name in seconds:
+            entry.seconds = seconds[entry.name]
+            entry.tflops = race.flops / entry.seconds / 1e12 if race.flops else None
+            entry.speedup = entry.seconds / ours if ours and entry is not entries[0] else None
+    return Row(race.label, entries)

@@ -1,0 +1,70 @@
+"""`attn bench`."""
+
+import pkgutil
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from attn_core import _device
+from attn_core._bench import report
+from attn_core._bench.race import Suite
+from attn_core._bench.results import SuiteResult, run_race
+from attn_core._cli.doctor import machine
+from attn_core._cli.output import progress, say, show_table
+from attn_core._declarations import Command
+from attn_core._errors import one_of
+from attn_core._registry import registry
+
+
+def _run_suite(command: Command, device: torch.device, rounds: int) -> SuiteResult:
+    suite: Suite = pkgutil.resolve_name(command.target)(device)
+    result = SuiteResult(command.name, command.help, list(suite.notes))
+    with progress() as bar, torch.no_grad():
+        for number, build in enumerate(bar.track(suite.races, description=command.name), start=1):
+            try:
+                result.rows.append(run_race(build(), device, rounds))
+            except torch.OutOfMemoryError:
+                result.notes.append(f"Workload {number} does not fit in this device's memory.")
+            if bar.disable:
+                say(f"{command.name}: {number}/{len(suite.races)}", stderr=True)
+    return result
+
+
+def bench(
+    suites: Annotated[list[str] | None, typer.Argument(help="By default all; --list names them.")] = None,
+    out: Annotated[Path, typer.Option(help="Folder for bench.md, bench.json and bench.png.")] = Path("attn-results"),
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 21,
+    only_list: Annotated[bool, typer.Option("--list", help="Name the suites and stop.")] = False,
+) -> None:
+    """Check our backends and each installed peer against the reference, then time them in turns."""
+    known = {each.name: each for plugin in registry().plugins for each in plugin.benchmarks}
+    if not known:
+        raise ValueError(
+            "no installed plugin has a benchmark; install one, or run `attn doctor` to see why it is missing"
+        )
+    if unknown := [name for name in suites or () if name not in known]:
+        raise ValueError(f"suite is {unknown[0]!r}; it takes {one_of(known)}")
+    if only_list:
+        show_table("Suites", [["Name", "Measures"], *([each.name, each.help] for each in known.values())])
+        return
+
+    out.mkdir(parents=True, exist_ok=True)
+    results = []
+    for name in dict.fromkeys(suites or known):
+        results.append(result := _run_suite(known[name], _device.default_device(), rounds))
+        if result.rows:
+            show_table(f"{name}: {result.help}", report.table(result))
+        for remark in report.remarks(result):
+            say(f"{name}: {remark}", "yellow")
+    if not any(result.rows for result in results):
+        raise ValueError("none of these suites can run on this machine")
+
+    facts = machine()
+    report.write_markdown(out / "bench.md", facts, results)
+    report.write_json(out / "bench.json", facts, results)
+    report.write_plot(out / "bench.png", facts, results)
+    say(f"Wrote bench.md, bench.json and bench.png in {out}")
+    if any(row.entries[0].failure for result in results for row in result.rows):
+        raise typer.Exit(1)

@@ -1,0 +1,124 @@
+"""`attn doctor`. Each section prints what it finds and returns its problems, each with a remedy."""
+
+import platform
+from importlib import metadata
+
+import torch
+import typer
+
+from attn_core import _device, _images, _resolution, _settings, _verified
+from attn_core._cli.output import say, show_table
+from attn_core._declarations import Implementation
+from attn_core._device import Device
+from attn_core._registry import registry
+
+
+def machine() -> dict[str, str]:
+    device = _device.query(_device.default_device())
+    facts = {"device": device.name or f"CPU ({platform.machine()})", "python": platform.python_version()}
+    if device.capability:
+        facts["driver"] = _device.driver_version()
+    installed = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions() if each.name}
+    return facts | {
+        name: installed[name] for name in ("torch", "triton", "apache-tvm-ffi", "attn-core") if name in installed
+    }
+
+
+def _gpus(gpus: list[Device]) -> list[str]:
+    if gpus:
+        lines = [[str(i), gpu.name, gpu.arch, str(gpu.multiprocessors)] for i, gpu in enumerate(gpus)]
+        show_table("GPUs", [["Index", "Name", "Architecture", "SMs"], *lines])
+        return []
+    say("GPUs: none that PyTorch can use, so the reference serves.\n", "bold")
+    if torch.version.cuda is None and _device.driver_cuda_version():
+        return ["an NVIDIA driver is installed, but this PyTorch is built without CUDA; install a CUDA build of torch"]
+    return []
+
+
+def _plugins() -> list[str]:
+    installed = registry().installed
+    lines = [[each.name, each.distribution, "skipped" if each.problem else "loaded"] for each in installed]
+    show_table("Plugins", [["Name", "Distribution", "State"], *(lines or [["none", "", ""]])])
+    return [
+        f"plugin {each.name} {each.problem}; upgrade, reinstall or remove {each.distribution}"
+        for each in installed
+        if each.problem
+    ]
+
+
+def _built_images() -> list[str]:
+    lines, problems = [], []
+    for package in sorted({each.images for each in registry().implementations if each.images}):
+        try:
+            images = _images.images_of(package)
+        except _images.ImageError as error:
+            lines.append([package, "unknown", "unreadable"])
+            problems.append(str(error))
+            continue
+        if not images:
+            lines.append([package, "none", "built without images"])
+        for image in images:
+            try:
+                image.check_intact()
+                lines.append([package, image.target, "intact"])
+            except _images.ImageError as error:
+                lines.append([package, image.target, "damaged"])
+                problems.append(str(error))
+    if lines:
+        show_table("Images", [["Package", "Target", "State"], *lines])
+    return problems
+
+
+def _state(implementation: Implementation, device: Device) -> tuple[str, list[str]]:
+    if refusals := implementation.supports.device_refusals(device):
+        return refusals[0], []
+    if problems := _resolution.installation_problems(implementation, device, pinned=False):
+        return "has a problem", problems
+    if problem := _resolution.load_problem(implementation, device):
+        return "has a problem", [problem]
+    return "ready", []
+
+
+def _backends(devices: list[Device]) -> list[str]:
+    lines, problems = [], []
+    for implementation in (each for op in registry().ops for each in registry().ranked(op)):
+        states = [_state(implementation, device) for device in devices]
+        lines.append([implementation.op, implementation.name, *(state for state, _ in states)])
+        problems += [f"{implementation.name}: {problem}" for _, found in states for problem in found]
+    show_table("Backends", [["Op", "Backend", *(f"On {device.arch}" for device in devices)], *lines])
+    return problems
+
+
+def _settings_and_cache() -> list[str]:
+    problems = []
+    for name in ("ATTN_AOT_ONLY", "ATTN_CHECK"):
+        try:
+            _settings.switch(name)
+        except ValueError as error:
+            problems.append(str(error))
+    try:
+        if pinned := _settings.pinned_backend():
+            registry().named(pinned, "ATTN_BACKEND")
+    except ValueError as error:
+        problems.append(str(error))
+    for path in sorted(_verified.records_dir().glob("*.json")):
+        try:
+            _verified.read(path)
+        except ValueError as error:
+            problems.append(str(error))
+    return problems
+
+
+def doctor() -> None:
+    """List GPUs, plugins, images and backends, and say how to mend what is wrong."""
+    say(", ".join(f"{name} {value}" for name, value in machine().items()) + "\n")
+    gpus = [_device.query(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    devices = list(dict.fromkeys(gpus)) or [Device("cpu")]
+    problems = [*_gpus(gpus), *_plugins(), *_built_images(), *_backends(devices), *_settings_and_cache()]
+    if not problems:
+        say("No problems found.", "green")
+        return
+    say("Problems", "bold red")
+    for problem in dict.fromkeys(problems):
+        say(f"- {problem}")
+    raise typer.Exit(1)

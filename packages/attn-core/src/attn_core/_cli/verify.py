@@ -1,0 +1,104 @@
+"""`attn verify`: the conformance cases on this machine, in a subprocess that may crash or hang."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import torch
+import typer
+
+from attn_core import _device, _resolution, _verified
+from attn_core._cli.output import progress, say
+from attn_core._conformance import worker
+from attn_core._declarations import Implementation
+from attn_core._ops.contract import REFERENCE
+from attn_core._registry import registry
+
+
+@dataclass
+class Outcome:
+    tally: Counter[str] = field(default_factory=Counter)
+    failures: list[str] = field(default_factory=list)
+
+
+def run_worker(
+    implementation: Implementation, device: torch.device, timeout: float, advance: Callable[[int], None]
+) -> Outcome:
+    command = [sys.executable, "-m", worker.__name__, implementation.op, implementation.name, str(device)]
+    outcome, case, expired = Outcome(), "start-up", threading.Event()
+    last_words: deque[str] = deque(["no output"], maxlen=1)
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as process:
+
+        def expire() -> None:
+            expired.set()
+            process.kill()
+
+        timer = threading.Timer(timeout, expire)
+        timer.start()
+        try:
+            for line in process.stdout or ():
+                if not line.startswith(worker.PREFIX):
+                    last_words.extend(line.strip().splitlines())
+                    continue
+                event = json.loads(line.removeprefix(worker.PREFIX))
+                case = event["case"]
+                outcome.tally[event["status"]] += 1
+                if event["status"] == "started":
+                    advance(event["total"])
+                elif event["status"] == "failed":
+                    outcome.failures.append(f"{case}: {event['message']}")
+            process.wait()
+        finally:
+            timer.cancel()
+            process.kill()
+    if expired.is_set():
+        outcome.failures.append(f"{case}: not finished after {timeout:g} s; raise --timeout if it is only slow")
+    elif process.returncode or not outcome.tally["finished"]:
+        outcome.failures.append(f"{case}: the process ended with status {process.returncode} ({last_words[0]})")
+    return outcome
+
+
+def _verify_one(implementation: Implementation, device: torch.device, timeout: float) -> bool:
+    facts, title = _device.query(device), f"{implementation.name} ({implementation.op})"
+    obstacles = implementation.supports.device_refusals(facts)
+    if obstacles := obstacles or _resolution.installation_problems(implementation, facts, pinned=True):
+        say(f"{title}: cannot run: {'; '.join(obstacles)}", "red")
+        return False
+
+    with progress() as bar:
+        task = bar.add_task(title, total=None)
+        outcome = run_worker(implementation, device, timeout, lambda total: bar.update(task, total=total, advance=1))
+    tally = outcome.tally
+    if not outcome.failures and not tally["passed"]:
+        say(f"{title}: not verified, since no case applies to it here", "yellow")
+        return False
+    counts = f"{tally['passed']} passed, {len(outcome.failures)} failed, {tally['declined']} declined"
+    say(f"{title} on {facts.name or facts.arch}: {counts}", "red" if outcome.failures else "green")
+    for failure in outcome.failures:
+        say(f"  {failure}")
+    _verified.record(implementation, facts, passed=not outcome.failures)
+    return not outcome.failures
+
+
+def verify(
+    backends: Annotated[list[str] | None, typer.Argument(help="By default all that are made for this device.")] = None,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds allowed for each backend.")] = 900,
+) -> None:
+    """Run the conformance cases on this machine's GPU, or else its CPU, and record the result."""
+    device = _device.default_device()
+    if backends:
+        chosen = [each for name in backends for each in registry().named(name)]
+    else:
+        here = [each for each in registry().implementations if not each.supports.device_refusals(_device.query(device))]
+        allowed = [each for each in here if not _resolution.forbidden(each)]
+        chosen = [each for each in allowed if each.name != REFERENCE] or allowed
+    results = [_verify_one(each, device, timeout) for each in chosen]
+    if not all(results):
+        raise typer.Exit(1)

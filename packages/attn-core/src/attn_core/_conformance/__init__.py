@@ -1,0 +1,1 @@
+"""The cases that every implementation of an op must pass, and how they are judged."""

@@ -1,0 +1,61 @@
+"""The pieces from which a conformance scenario is made."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Draws the same values on every device."""
+
+    device: torch.device
+    dtype: torch.dtype
+    dims: Mapping[str, int]
+    generator: torch.Generator
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+
+    def qkv(self, batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> list[Tensor]:
+        shapes = [(queries, heads), (keys, kv_heads), (keys, kv_heads)]
+        return [self.normal(batch, *shape, self.dims["head_dim"]) for shape in shapes]
+
+
+def laid_out(x: Tensor, layout: str) -> Tensor:
+    """The same values as a view into a larger buffer of NaN."""
+    batch, tokens, heads, dim = x.shape
+    if layout == "heads_first":
+        view = x.new_full((batch, heads, tokens + 3, dim), torch.nan)[:, :, 1:-2].transpose(1, 2)
+    elif layout == "packed":
+        view = x.new_full((batch, tokens, 3, heads, dim), torch.nan)[:, :, 1]
+    elif layout == "misaligned":
+        view = x.new_full((batch, tokens, heads, dim + 3), torch.nan)[..., 1:-2]
+    else:
+        view = x.new_full((batch + 2, tokens, heads, dim), torch.nan)[1:-1]
+    return view.copy_(x)
+
+
+@dataclass(frozen=True)
+class Problem:
+    function: Callable[..., Any]
+    qkv: list[Tensor]
+    options: Mapping[str, Any]
+    times_seen: Tensor
+    """[B, H, Sq, Sk]: how often each key enters each query's softmax. It restates the options independently."""
+
+    def plain(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Dense attention as one would write it in PyTorch, kept in the inputs' dtype throughout."""
+        k, v = (x.nan_to_num(0).repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+        scale = self.options.get("scale") or 1 / math.sqrt(q.shape[3])
+        sees_any = self.times_seen.bool().any(-1, keepdim=True)
+        bias = self.times_seen.float().log().where(sees_any, 0).to(q.dtype)
+        weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) * scale + bias).softmax(-1) * sees_any
+        return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+Scenario = Callable[[Inputs], Problem]

@@ -1,0 +1,154 @@
+"""Derives an implementation's cases from its declaration, and judges its results."""
+
+import contextlib
+import itertools
+import pkgutil
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from attn_core._conformance.problem import Inputs, Problem, Scenario
+from attn_core._declarations import Implementation
+from attn_core._dispatch import explain
+from attn_core._errors import short_name
+from attn_core._ops.contract import REFERENCE
+from attn_core._registry import registry
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+SIZES_WHEN_ANY = {"head_dim": (64, 128), "block_size": (64, 128, 256)}
+
+# Relative L2 errors that FastVideo's tests allow, and how far a gradient's norm may be off.
+OUT_L2, GRADIENT_L2, GRADIENT_NORM = 2e-2, 5e-2, 2e-2
+# Two fp32 computations in different orders differ by up to this share of the largest value.
+FP32_NOISE = 2e-4
+
+
+class Declined(Exception):
+    """The implementation's declaration rules this case out, or it cannot run here."""
+
+
+@dataclass(frozen=True)
+class Case:
+    implementation: Implementation
+    name: str
+    scenario: Scenario
+    dtype: torch.dtype
+    dims: Mapping[str, int]
+
+    def __str__(self) -> str:
+        sizes = (f"{name}{size}" for name, size in self.dims.items())
+        return "-".join([self.implementation.op, self.name, short_name(self.dtype), *sizes])
+
+    def inputs(self, device: torch.device) -> Inputs:
+        return Inputs(device, self.dtype, self.dims, torch.Generator().manual_seed(zlib.crc32(str(self).encode())))
+
+
+def cases_of(implementation: Implementation) -> list[Case]:
+    op, supports = registry().op(implementation.op), implementation.supports
+    sizes = [sorted(supports.dims.get(name, SIZES_WHEN_ANY.get(name, (typical,)))) for name, typical in op.dims.items()]
+    scenarios = pkgutil.resolve_name(op.cases) if op.cases else {}
+    return [
+        Case(implementation, name, scenario, dtype, dict(zip(op.dims, dims, strict=True)))
+        for dtype in DTYPES
+        if supports.dtypes is None or dtype in supports.dtypes
+        for dims in itertools.product(*sizes)
+        for name, scenario in scenarios.items()
+    ]
+
+
+@contextlib.contextmanager
+def _hostile_conditions() -> Iterator[None]:
+    """Uninitialised tensors hold NaN, so an element left unwritten shows, and bad indices reach the kernel."""
+
+    def poisoned(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def wrapper(*args: Any, **kwargs: Any) -> Tensor:
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        return wrapper
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in ((torch, "empty"), (torch, "empty_like"), (Tensor, "new_empty")):
+            stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
+        stack.enter_context(mock.patch.dict("os.environ", ATTN_CHECK="0"))
+        yield
+
+
+def _results(function: Callable[..., Any], qkv: list[Tensor], grad_out: Tensor | None) -> dict[str, Tensor]:
+    leaves = [x.detach().requires_grad_(grad_out is not None) for x in qkv]
+    out, lse = function(*leaves)
+    results = {"out": out.detach(), "lse": lse}
+    if grad_out is not None:
+        results |= zip(("dq", "dk", "dv"), torch.autograd.grad(out, leaves, grad_out.to(out.dtype)), strict=True)
+    return results
+
+
+def _require(condition: bool | Tensor, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def _judge(name: str, got: Tensor, exact: Tensor, plain: Tensor) -> None:
+    _require(got.shape == exact.shape, f"{name} has shape {tuple(got.shape)}, not {tuple(exact.shape)}")
+    _require(got.dtype == plain.dtype, f"{name} has dtype {got.dtype}, not {plain.dtype}")
+    _require(got.isfinite().all(), f"{name} has {(~got.isfinite()).sum()} elements that are NaN or infinite")
+    error, plain_error = got.float() - exact, (plain.float() - exact).abs().max()
+    _require(
+        error.abs().max() <= 2 * plain_error + FP32_NOISE * exact.abs().max(),
+        f"{name} is off by {error.abs().max():.3g}, more than twice the {plain_error:.3g} of plain PyTorch",
+    )
+    limit = OUT_L2 if name == "out" else GRADIENT_L2
+    _require(error.norm() <= limit * exact.norm(), f"{name} has relative error {error.norm() / exact.norm():.3g}")
+    _require(
+        (got.float().norm() - exact.norm()).abs() <= GRADIENT_NORM * exact.norm(),
+        f"{name} has {got.float().norm() / exact.norm():.3f} times the reference's norm",
+    )
+
+
+def _judge_unseen(problem: Problem, got: dict[str, Tensor]) -> None:
+    seen = problem.times_seen.bool()
+    blind = ~seen.any(3).transpose(1, 2)
+    unseen = ~seen.unflatten(1, (problem.qkv[1].shape[2], -1)).flatten(2, 3).any(2).transpose(1, 2)
+    for name, rows in (("out", blind), ("dq", blind), ("dk", unseen), ("dv", unseen)):
+        if name in got:
+            _require(not got[name][rows].any(), f"{name} is not exactly 0 where nothing is visible")
+
+
+def run_case(case: Case, device: torch.device) -> None:
+    """Raises AssertionError if a result is wrong, and Declined if the case does not apply."""
+    inputs, backend = case.inputs(device), case.implementation.name
+    problem = case.scenario(inputs)
+
+    def call(name: str) -> Callable[..., Any]:
+        return lambda *qkv: problem.function(*qkv, **problem.options, return_lse=True, backend=name)
+
+    def refusals(needs_grad: bool) -> tuple[str, ...]:
+        explanation = explain(call(backend), *(x.detach().requires_grad_(needs_grad) for x in problem.qkv))
+        candidate = next(each for each in explanation.candidates if each.name == backend)
+        _require(
+            needs_grad or not candidate.fixable, f"{backend} is made for this case, but {'; '.join(candidate.reasons)}"
+        )
+        return candidate.reasons
+
+    with _hostile_conditions():
+        if reasons := refusals(needs_grad=False):
+            raise Declined("; ".join(reasons))
+        q, _, v = problem.qkv
+        grad_out = None if refusals(needs_grad=True) else inputs.normal(*q.shape[:3], v.shape[3])
+        got = _results(call(backend), problem.qkv, grad_out)
+        exact = _results(call(REFERENCE), [x.float() for x in problem.qkv], grad_out)
+    plain = _results(lambda *qkv: (problem.plain(*qkv), None), problem.qkv, grad_out)
+
+    lse, exact_lse = got.pop("lse"), exact["lse"]
+    largest = max(1.0, exact_lse.nan_to_num(neginf=0).abs().max().item())
+    torch.testing.assert_close(
+        lse, exact_lse, rtol=0, atol=min(0.05, FP32_NOISE * largest), msg=lambda text: f"lse: {text}"
+    )
+    for name, result in got.items():
+        _judge(name, result, exact[name], plain[name])
+    _judge_unseen(problem, got)

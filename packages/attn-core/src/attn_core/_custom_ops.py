@@ -1,0 +1,99 @@
+"""Registers attention kernels with `torch.library`, for autograd, torch.compile and CUDA graphs.
+
+A forward takes `(q, k, v, *rest)` and returns a contiguous `out` and `lse`. A backward takes
+`(grad_out, out, lse, q, k, v, *rest)` and returns contiguous gradients of q, k and v.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Forward = Callable[..., tuple[Tensor, Tensor]]
+Backward = Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+
+def empty_results(q: Tensor, _k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _dim = q.shape
+    return q.new_empty(batch, length, heads, v.shape[3]), q.new_empty(batch, length, heads, dtype=torch.float32)
+
+
+def empty_gradients(
+    _grad: Tensor, _out: Tensor, _lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _on_own_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        index = args[0].get_device()
+        if not args[0].is_cuda or index == torch._C._cuda_getDevice():
+            return kernel(*args)
+        with torch.cuda.device(index):
+            return kernel(*args)
+
+    return run
+
+
+def _define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    # Not torch.library.custom_op: calling one of those imports Dynamo, and with it Triton.
+    torch.library.define(name, torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(name, "default", _on_own_device(kernel))
+    torch.library.register_fake(name, fake)
+    namespace, short = name.split("::")
+    return getattr(getattr(torch.ops, namespace), short).default
+
+
+def backward_op(name: str) -> Callable[[Backward], Backward]:
+    """Registers the decorated backward as the custom op `namespace::name`. It needs type annotations."""
+
+    def refuse(_ctx: Any, *_grads: Tensor) -> None:
+        raise RuntimeError(f"{name} is not differentiable: attention has first derivatives only")
+
+    def decorate(kernel: Backward) -> Backward:
+        op: Backward = _define(name, kernel, empty_gradients)
+        torch.library.register_autograd(name, refuse)
+        return op
+
+    return decorate
+
+
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    """Whether anything records or transforms the call. If not, skipping the dispatcher saves most host time."""
+    q, k, v = args[:3]
+    return bool(
+        torch.compiler.is_compiling()
+        or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
+        or not (type(q) is type(k) is type(v) is Tensor)
+        or q.is_meta
+        or torch.overrides.has_torch_function(args)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def forward_op(name: str, *, backward: Backward) -> Callable[[Forward], Forward]:
+    """Registers the decorated forward as the custom op `namespace::name`. Call the result with positional arguments."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(*output, *(value if isinstance(value, Tensor) else None for value in inputs))
+        ctx.scalars = [None if isinstance(value, Tensor) else value for value in inputs]
+
+    def differentiate(ctx: Any, grad_out: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        inputs = [scalar if tensor is None else tensor for tensor, scalar in zip(tensors, ctx.scalars, strict=True)]
+        return *backward(grad_out, out, lse, *inputs), *[None] * (len(inputs) - 3)
+
+    def decorate(kernel: Forward) -> Forward:
+        op, direct = _define(name, kernel, empty_results), _on_own_device(kernel)
+        torch.library.register_autograd(name, differentiate, setup_context=save)
+
+        def call(*args: Any) -> tuple[Tensor, Tensor]:
+            return op(*args) if _needs_dispatcher(args) else direct(*args)
+
+        return call
+
+    return decorate

@@ -1,0 +1,117 @@
+"""The per-call path from an op to its implementation: pins, the cache, and `explain`."""
+
+import contextlib
+import os
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec
+
+import torch
+
+from attn_core import _device, _resolution, _settings
+from attn_core._declarations import Call
+from attn_core._registry import registry
+from attn_core._resolution import Explanation
+
+P = ParamSpec("P")
+
+
+class _Scope(threading.local):
+    """Per thread, not a ContextVar, because torch.compile can read this and guard on it."""
+
+    def __init__(self) -> None:
+        self.pinned: str | None = None
+        self.explaining = False
+
+
+class _Explained(BaseException):
+    """Unwinds the call that `explain` makes, just before an implementation would run."""
+
+    def __init__(self, explanation: Explanation) -> None:
+        self.explanation = explanation
+
+
+_scope = _Scope()
+_chosen: dict[tuple[object, ...], str] = {}
+_loaded = types.ModuleType(f"{__name__}.loaded")  # a module, whose attributes torch.compile reads afresh
+
+
+def _choose(*description: Any) -> str:
+    """The attribute of `_loaded` that serves the call."""
+    key = (description, os.environ.get("ATTN_BACKEND"), os.environ.get("ATTN_AOT_ONLY"))
+    if key in _chosen:
+        return _chosen[key]
+
+    op, device, dtype, dims, features, needs_grad, backend, scope_pin, explaining = description
+    call = Call(op, _device.query(device), dtype, dims, features, needs_grad)
+    pins = {"backend": backend, "use_backend": scope_pin, "ATTN_BACKEND": _settings.pinned_backend()}
+    source = next((source for source, name in pins.items() if name is not None), "backend")
+    explanation = _resolution.explain_call(call, pins[source], source)
+    if explaining:
+        raise _Explained(explanation)
+    implementation = _resolution.choose(explanation)
+    attribute = f"backend_{id(implementation)}"
+    setattr(_loaded, attribute, _resolution.load(implementation, call.device))
+    _chosen[key] = attribute
+    return attribute
+
+
+# What torch.compiler.assume_constant_result does, without its import of Dynamo and so of Triton:
+# torch.compile runs the function once while tracing, and keeps the result.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def resolve(
+    op: str,
+    tensors: tuple[torch.Tensor, ...],
+    dims: tuple[tuple[str, int], ...],
+    features: tuple[str, ...],
+    backend: str | None,
+) -> Callable[..., Any]:
+    """The function that serves a call. `tensors` are its differentiable inputs; the first gives device and dtype."""
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend is {backend!r}; it takes a backend's name or None")
+    first, scope = tensors[0], _scope
+    needs_grad = False
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            needs_grad = needs_grad or tensor.requires_grad
+    attribute = _choose(
+        op, first.device, first.dtype, dims, features, needs_grad, backend, scope.pinned, scope.explaining
+    )
+    forward: Callable[..., Any] = getattr(_loaded, attribute)
+    return forward
+
+
+@contextlib.contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Pin a backend for this thread's calls. `backend=` overrides it, and it overrides ATTN_BACKEND.
+
+    A call that the pinned backend cannot serve raises UnsupportedError. None lifts an enclosing `use_backend`.
+    """
+    if name is not None:
+        registry().named(name)
+    previous, _scope.pinned = _scope.pinned, name
+    try:
+        yield
+    finally:
+        _scope.pinned = previous
+
+
+def explain(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
+    """Say which backend `function(*args, **kwargs)` would use, and why not the others.
+
+    The function runs up to its first attention op, whose kernel is not launched. Print the result, or read
+    its `selected` (a name or None) and `candidates` (each with `name`, `supported` and `reasons`).
+    """
+    if not callable(function):
+        raise TypeError(f"function is {function!r}; it takes a function, such as attn_core.block_sparse_attention")
+    previous, _scope.explaining = _scope.explaining, True
+    try:
+        function(*args, **kwargs)
+    except _Explained as stopped:
+        return stopped.explanation
+    finally:
+        _scope.explaining = previous
+    raise ValueError(f"function is {function!r}, which called no attention op; it takes one that does")

@@ -1,0 +1,1 @@
+"""The ops that core defines: public function, checks, reference and conformance cases."""

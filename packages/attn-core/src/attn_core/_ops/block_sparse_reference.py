@@ -1,0 +1,94 @@
+"""`block_sparse_attention` in plain PyTorch and at least fp32.
+
+It gathers the listed keys for a run of query blocks at a time, so its work follows the lists and its
+memory does not grow with Sq x Sk.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attn_core._custom_ops import backward_op, forward_op
+from attn_core._ops import softmax
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Rows of a [B, S, H, D] tensor, as R matrices of N rows. Invalid ones point at token 0 and read as 0."""
+
+    batch: Tensor  # [R, 1]
+    token: Tensor  # [R, N]
+    head: Tensor  # [R, 1]
+    valid: Tensor  # [R, N]
+
+    def gather(self, x: Tensor) -> Tensor:
+        rows = x[self.batch, self.token, self.head].to(softmax.working_dtype(x))
+        return rows.masked_fill_(~self.valid[..., None], 0)
+
+    def add_to(self, x: Tensor, rows: Tensor) -> None:
+        """x must be contiguous."""
+        flat = (self.batch * x.shape[1] + self.token) * x.shape[2] + self.head
+        rows = rows.masked_fill_(~self.valid[..., None], 0).to(x.dtype)
+        x.flatten(0, 2).index_add_(0, flat.flatten(), rows.flatten(0, 1))
+
+
+def _runs(
+    q: Tensor, k: Tensor, indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int
+) -> Iterator[tuple[_Rows, _Rows]]:
+    """The queries of each run of blocks, and the keys that they list."""
+    if indices.numel() == 0 or k.numel() == 0:
+        return
+    batches, heads, q_blocks, width = indices.shape
+    k_blocks = -(-k.shape[1] // block_size)
+    within = torch.arange(block_size, device=q.device)
+    for run in softmax.chunks(batches * heads * q_blocks, width * block_size * max(block_size, q.shape[3])):
+        flat = torch.arange(run.start, run.stop, device=q.device)
+        batch, head, q_block = flat // (heads * q_blocks), flat // q_blocks % heads, flat % q_blocks
+
+        token = q_block[:, None] * block_size + within
+        valid = token < q.shape[1]
+        queries = _Rows(batch[:, None], token * valid, head[:, None], valid)
+
+        blocks = indices[batch, head, q_block].long()
+        listed = (blocks >= 0) & (blocks < k_blocks)
+        if counts is not None:
+            listed &= torch.arange(width, device=q.device) < counts[batch, head, q_block, None]
+        token = blocks[..., None] * block_size + within
+        valid = listed[..., None] & (token < k.shape[1])
+        if block_lengths is not None:
+            valid &= within < block_lengths[blocks * listed, None]
+        kv_head = head // (heads // k.shape[2])
+        yield queries, _Rows(batch[:, None], (token * valid).flatten(1), kv_head[:, None], valid.flatten(1))
+
+
+@backward_op("attn_core::block_sparse_reference_backward")
+def _backward(
+    grad_out: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor,
+    indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    grad_q, grad_k, grad_v = (x.new_zeros(x.shape, dtype=softmax.working_dtype(x)) for x in (q, k, v))
+    for queries, keys in _runs(q, k, indices, counts, block_lengths, block_size):
+        dq, dk, dv = softmax.attend_backward(
+            queries.gather(grad_out), queries.gather(q), keys.gather(k), keys.gather(v), keys.valid[:, None], scale
+        )
+        queries.add_to(grad_q, dq)
+        keys.add_to(grad_k, dk)
+        keys.add_to(grad_v, dv)
+    return grad_q.to(q.dtype), grad_k.to(k.dtype), grad_v.to(v.dtype)
+
+
+@forward_op("attn_core::block_sparse_reference", backward=_backward)
+def forward(
+    q: Tensor, k: Tensor, v: Tensor,
+    indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    out, lse = softmax.nothing_seen(q, v)
+    if indices.numel() and k.numel():
+        lse.zero_()
+    for queries, keys in _runs(q, k, indices, counts, block_lengths, block_size):
+        run_out, run_lse = softmax.attend(queries.gather(q), keys.gather(k), keys.gather(v), keys.valid[:, None], scale)
+        queries.add_to(out, run_out)
+        queries.add_to(lse.unsqueeze(3), run_lse.unsqueeze(2))
+    return out, lse

@@ -1,0 +1,87 @@
+"""Argument checks that the ops share. Each error names the argument, its value and what is accepted."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from attn_core._errors import one_of, short_name
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def is_int(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
+
+
+def is_real(value: object) -> bool:
+    return isinstance(value, (float, int, torch.SymFloat, numbers.Real)) and not isinstance(value, bool)
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it takes True or False")
+
+
+def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it takes a torch.Tensor")
+    if value.dtype not in dtypes:
+        raise ValueError(f"{name} has dtype {short_name(value.dtype)}; it takes {one_of(dtypes)}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on device {value.device}; it must be on q's device, {device}")
+
+
+def check_activation(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
+    check_tensor(name, value, dtypes, device)
+    if value.ndim != 4:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}; it takes 4 dimensions, [batch, tokens, heads, head_dim]"
+        )
+    if value.stride(3) != 1 and value.shape[3] > 1 and value.numel():
+        raise ValueError(f"{name} has strides {value.stride()}; its last stride must be 1, so call .contiguous()")
+
+
+def autocast(value: Tensor) -> Tensor:
+    """Under autocast, cast as PyTorch's own attention does."""
+    if isinstance(value, Tensor) and value.dtype in FLOATS[:3]:
+        device_type = value.device.type
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            return value.to(torch.get_autocast_dtype(device_type))
+    return value
+
+
+def checked_qkv(q: Tensor, k: Tensor, v: Tensor, *, any_value_dim: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    check_activation("q", q, FLOATS, None)
+    dtypes, device = (q.dtype,), q.device
+    check_activation("k", k, dtypes, device)
+    check_activation("v", v, dtypes, device)
+
+    batch, _, heads, dim = q.shape
+    k_batch, keys, kv_heads, k_dim = k.shape
+    if dim == 0:
+        raise ValueError(f"q has shape {tuple(q.shape)}; its head_dim must be at least 1")
+    if k_batch != batch or k_dim != dim:
+        raise ValueError(
+            f"k has shape {tuple(k.shape)}; it takes q's batch and head_dim, [{batch}, tokens, heads, {dim}]"
+        )
+    v_shape = v.shape
+    if v_shape != (batch, keys, kv_heads, v_shape[3] if any_value_dim else dim):
+        last = "any" if any_value_dim else dim
+        raise ValueError(f"v has shape {tuple(v_shape)}; it takes k's, [{batch}, {keys}, {kv_heads}, {last}]")
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+        raise ValueError(f"k and v have {kv_heads} heads; that must divide q's {heads} heads")
+    return q, k, v
+
+
+def checked_scale(scale: float | None, head_dim: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(head_dim)
+    if not is_real(scale):
+        raise TypeError(f"scale is {scale!r}; it takes a number, or None for head_dim ** -0.5")
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale is {scale}; it takes a finite number above 0")
+    return float(scale)

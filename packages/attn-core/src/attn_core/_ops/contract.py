@@ -1,0 +1,24 @@
+"""What defines an op."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from attn_core._declarations import Implementation, Support
+
+REFERENCE = "reference"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    name: str
+    dims: Mapping[str, int]
+    """The sizes that describe a call, each with a typical value."""
+    features: tuple[str, ...]
+    reference: str
+    """The implementation in plain PyTorch, as "module:function"."""
+    cases: str | None = None
+    """A mapping from names to conformance scenarios, as "module:attribute"."""
+
+    def reference_implementation(self) -> Implementation:
+        supports = Support(features=self.features, backward=True)
+        return Implementation(name=REFERENCE, op=self.name, forward=self.reference, supports=supports)

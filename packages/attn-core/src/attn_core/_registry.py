@@ -1,0 +1,103 @@
+"""Discovery: the ops and implementations of core and of every installed plugin."""
+
+import functools
+import pkgutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
+
+from attn_core._declarations import API_VERSION, Command, Implementation, Plugin
+from attn_core._errors import UnsupportedError, one_of, warn_once
+from attn_core._ops.contract import REFERENCE, Op
+
+GROUP = "attn_kernels.plugins"
+_CORE_OPS = ("attn_core._ops.attention:OP", "attn_core._ops.block_sparse:OP")
+
+
+@dataclass(frozen=True)
+class Installed:
+    """An entry point, with either its plugin or the reason that it was skipped."""
+
+    name: str
+    distribution: str
+    plugin: Plugin | None = None
+    problem: str | None = None
+
+
+@dataclass
+class Registry:
+    ops: dict[str, Op] = field(default_factory=dict)
+    implementations: list[Implementation] = field(default_factory=list)
+    installed: list[Installed] = field(default_factory=list)
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [entry.plugin for entry in self.installed if entry.plugin]
+
+    def op(self, name: str) -> Op:
+        if name not in self.ops:
+            raise ValueError(f"op is {name!r}; it takes {one_of(self.ops)}")
+        return self.ops[name]
+
+    def ranked(self, op: str) -> list[Implementation]:
+        """The op's implementations, the most preferred first."""
+        found = (each for each in self.implementations if each.op == op)
+        return sorted(found, key=lambda each: (each.name == REFERENCE, -each.priority, each.name))
+
+    def named(self, backend: object, source: str = "backend") -> list[Implementation]:
+        """One backend's implementations, one for each op that it serves."""
+        found = [each for each in self.implementations if each.name == backend]
+        if not found:
+            known = sorted({each.name for each in self.implementations})
+            skipped = "".join(f"\n  plugin {each.name} {each.problem}" for each in self.installed if each.problem)
+            raise UnsupportedError(f"{source} is {backend!r}; the installed backends are {one_of(known)}{skipped}")
+        return found
+
+    def add(self, plugin: Plugin) -> None:
+        """Add all of the plugin or, if any of it is at fault, nothing."""
+        members = [(plugin.ops, Op), (plugin.implementations, Implementation)]
+        for values, kind in [*members, ([*plugin.demos, *plugin.benchmarks, *plugin.commands], Command)]:
+            if strangers := [value for value in values if not isinstance(value, kind)]:
+                raise TypeError(f"lists {strangers[0]!r} where it takes {kind.__name__} objects")
+        added = [*(op.reference_implementation() for op in plugin.ops), *plugin.implementations]
+        taken = {(each.op, each.name) for each in self.implementations}
+        for each in added:
+            if (each.op, each.name) in taken:
+                raise ValueError(f"declares {each.name} for {each.op}, which exists already")
+            taken.add((each.op, each.name))
+        self.ops.update((op.name, op) for op in plugin.ops)
+        self.implementations += added
+
+
+def _install(registry: Registry, entry: EntryPoint) -> Installed:
+    distribution = f"{entry.dist.name} {entry.dist.version}" if entry.dist else "unknown distribution"
+    skipped = functools.partial(Installed, entry.name, distribution, None)
+    try:
+        plugin = entry.load()
+    except (Exception, SystemExit) as error:
+        return skipped(f"fails to import: {type(error).__name__}: {error}")
+    if not isinstance(plugin, Plugin):
+        return skipped(f"points at a {type(plugin).__name__}; its entry point must be an attn_core.plugin.Plugin")
+    if plugin.api_version != API_VERSION:
+        return skipped(f"targets core API version {plugin.api_version!r}; this attn-core has {API_VERSION}")
+    try:
+        registry.add(plugin)
+    except (TypeError, ValueError) as error:
+        return skipped(f"is malformed: {error}")
+    return Installed(entry.name, distribution, plugin)
+
+
+def discover(entries: Iterable[EntryPoint]) -> Registry:
+    registry = Registry()
+    registry.add(Plugin(api_version=API_VERSION, ops=[pkgutil.resolve_name(name) for name in _CORE_OPS]))
+    for entry in sorted(entries, key=lambda entry: (entry.name, entry.value)):
+        installed = _install(registry, entry)
+        registry.installed.append(installed)
+        if installed.problem:
+            warn_once(f"Skipped the plugin {installed.name} ({installed.distribution}), which {installed.problem}")
+    return registry
+
+
+@functools.cache
+def registry() -> Registry:
+    return discover(entry_points(group=GROUP))

@@ -1,0 +1,150 @@
+"""Which backend serves a described call, and why the others do not."""
+
+import importlib.util
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from attn_core import _images, _settings, _verified
+from attn_core._declarations import Call, Implementation
+from attn_core._device import Device
+from attn_core._errors import UnsupportedError, warn_once
+from attn_core._ops.contract import REFERENCE
+from attn_core._registry import registry
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    reasons: tuple[str, ...]
+    """Why it cannot serve the call; empty if it can."""
+    fixable: bool = False
+    """It is made for the call, and only the installation stands in the way."""
+
+    @property
+    def supported(self) -> bool:
+        return not self.reasons
+
+
+@dataclass(frozen=True)
+class Explanation:
+    call: Call
+    pinned: str | None
+    candidates: tuple[Candidate, ...]
+    """The most preferred first."""
+
+    @property
+    def selected(self) -> str | None:
+        return next(
+            (each.name for each in self.candidates if each.supported and self.pinned in (None, each.name)), None
+        )
+
+    def details(self) -> str:
+        width = max(len(each.name) for each in self.candidates)
+        lines = [f"  call: {self.call}"]
+        for each in self.candidates:
+            passed_over = "accepts it, but is not the pinned one" if self.pinned else "accepts it, but ranks lower"
+            verdicts = each.reasons or ["selected" if each.name == self.selected else passed_over]
+            lines += [f"  {each.name if i == 0 else '':{width}}  {verdict}" for i, verdict in enumerate(verdicts)]
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        if self.selected:
+            return f"{self.call.op}: {self.selected}{' (pinned)' if self.pinned else ''}\n{self.details()}"
+        return f"{self.call.op}: the pinned backend {self.pinned} does not accept this call\n{self.details()}"
+
+
+def load(implementation: Implementation, device: Device) -> Callable[..., Any]:
+    if implementation.images:
+        _images.load(implementation.images, device)
+    forward: Callable[..., Any] = pkgutil.resolve_name(implementation.forward)
+    if not callable(forward):
+        raise TypeError(f"{implementation.forward} is not callable")
+    return forward
+
+
+def load_problem(implementation: Implementation, device: Device) -> str | None:
+    try:
+        load(implementation, device)
+    except Exception as error:
+        return f"fails to load ({type(error).__name__}: {error}); reinstall its package"
+    return None
+
+
+def forbidden(implementation: Implementation) -> bool:
+    return _settings.switch("ATTN_AOT_ONLY") and implementation.compiles
+
+
+def installation_problems(implementation: Implementation, device: Device, *, pinned: bool) -> list[str]:
+    """What keeps an implementation from running on a device that it supports, each with its remedy."""
+    if device.described:
+        return []
+    problems = [
+        f"needs {module}, which is not installed; install it"
+        for module in implementation.requires
+        if importlib.util.find_spec(module) is None
+    ]
+    try:
+        if implementation.images:
+            _images.find(implementation.images, device)
+    except _images.ImageError as error:
+        return [*problems, str(error)]
+    if implementation.needs_verification and not pinned:
+        passed = _verified.outcome(implementation, device)
+        if not passed:
+            history = "has not been tested on this GPU" if passed is None else "failed its test on this GPU"
+            problems.append(f"{history}; run `attn verify {implementation.name}`, or pin it")
+    return problems
+
+
+def assess(implementation: Implementation, call: Call, *, pinned: bool) -> Candidate:
+    reasons = implementation.supports.refusals(call)
+    if forbidden(implementation):
+        reasons.append("compiles at run time, which ATTN_AOT_ONLY=1 forbids")
+    if reasons:
+        return Candidate(implementation.name, tuple(reasons))
+
+    reasons = installation_problems(implementation, call.device, pinned=pinned)
+    fixable = bool(reasons)
+    if call.needs_grad and (lender_name := implementation.backward_from):
+        lender = next((each for each in registry().ranked(call.op) if each.name == lender_name), None)
+        refusals = assess(lender, call, pinned=pinned).reasons if lender else ("is not installed",)
+        reasons += [f"takes its backward from {lender_name}: {reason}" for reason in refusals]
+    return Candidate(implementation.name, tuple(reasons), fixable)
+
+
+def explain_call(call: Call, pinned: str | None, pin_source: str = "backend") -> Explanation:
+    """Assess every implementation, and import the chosen one, so that a broken one is passed over."""
+    ranked = registry().ranked(call.op)
+    candidates = {each.name: assess(each, call, pinned=each.name == pinned) for each in ranked}
+    if pinned is not None:
+        other_op = registry().named(pinned, pin_source)[0].op
+        candidates.setdefault(pinned, Candidate(pinned, (f"implements {other_op}, not {call.op}",)))
+
+    explanation = Explanation(call, pinned, tuple(candidates.values()))
+    for each in ranked:
+        if each.name != explanation.selected or call.device.described:
+            continue
+        if problem := load_problem(each, call.device):
+            candidates[each.name] = Candidate(each.name, (problem,), fixable=True)
+            explanation = replace(explanation, candidates=tuple(candidates.values()))
+    return explanation
+
+
+def choose(explanation: Explanation) -> Implementation:
+    """Act on an explanation: raise if nothing serves, and warn once if something faster could."""
+    call, selected = explanation.call, explanation.selected
+    if selected is None:
+        raise UnsupportedError(
+            f"{explanation}\nChange the call, or remove the pin to let a backend that accepts it serve."
+        )
+    if explanation.pinned is None:
+        passed_over = explanation.candidates[: [each.name for each in explanation.candidates].index(selected)]
+        reasons = "".join(f"\n  {each.name}: {reason}" for each in passed_over for reason in each.reasons)
+        if selected == REFERENCE and call.device.type not in ("cpu", "meta"):
+            reasons = reasons or " No other backend is installed."
+            warn_once(f"{call.op} runs on the reference, which is slow on {call.device.arch}.{reasons}")
+        elif any(each.fixable for each in passed_over):
+            warn_once(f"{call.op} runs on {selected}, although a preferred backend is made for this call.{reasons}")
+    return next(each for each in registry().ranked(call.op) if each.name == selected)

@@ -1,0 +1,5 @@
+#include "forward.cuh"
+
+namespace attn::vsa {
+template void launch_forward<cutlass::bfloat16_t, 128>(const Target&, int, const ForwardParams&);
+}

@@ -1,0 +1,132 @@
+// How the planner tells the loaders and the math warpgroups what each stage of shared memory is for.
+//
+// Every load has a place in one sequence, which fixes its K stage and its V stage. The planner works
+// all of that out, 32 loads at a time, so that the serial loops of its readers stay short.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "attn/barrier.cuh"
+#include "attn/warp.cuh"
+#include "params.cuh"
+
+namespace attn::vsa {
+
+enum Operand { kKeys, kValues };
+template <Operand kOperand>
+inline constexpr uint32_t kStages = kOperand == kKeys ? 7 : 6;
+
+inline constexpr uint32_t kBatch = 32, kQueueDepth = 4, kWarpsPerMember = 4;
+
+// A warpgroup may skip many laps of the stages, and a barrier's parity tells only two laps apart.
+// So arrival is signalled per place in the sequence, on as many barriers as there can be loads
+// planned and not yet consumed.
+inline constexpr uint32_t kPlaces = kBatch * kQueueDepth;
+
+// What a load brings: one of these, or a key tile's number of valid rows, 1 to kTile.
+// Queries travel through the K stages and leave their V stage empty.
+inline constexpr uint32_t kEndOfBatch = 0, kQuery = kTile + 1, kStop = kTile + 2;
+
+// Neighbouring query tiles of one head.
+struct Item {
+  int number, batch, head, kv_head, first_tile, width;
+};
+
+// One load, as the math warpgroups see it. A slot is an index, with its lap's parity in the bit above.
+struct Ticket {
+  static constexpr uint32_t kPeriod = 2 * kPlaces * kStages<kKeys> * kStages<kValues>;
+
+  uint32_t bits;  // content:8 | absent members:2 | size class:2 | V slot:4 | K slot:4 | place slot:12
+
+  __device__ static Ticket of(uint32_t sequence, uint32_t content, uint32_t members) {
+    const auto slot = [&](uint32_t stages) { return sequence % stages | (sequence / stages % 2) << 3; };
+    return {content << 24 | (kMembers - __popc(members)) << 22 | size_class(content) << 20 |
+            slot(kStages<kValues>) << 16 | slot(kStages<kKeys>) << 12 | sequence % (2 * kPlaces)};
+  }
+  __device__ uint32_t content() const { return bits >> 24; }
+  __device__ uint32_t absent() const { return bits >> 22 & 3; }
+  __device__ uint32_t size() const { return bits >> 20 & 3; }
+  __device__ uint32_t stage(Operand operand) const { return bits >> (12 + 4 * operand) & 7; }
+  __device__ uint32_t stage_parity(Operand operand) const { return bits >> (15 + 4 * operand) & 1; }
+  __device__ uint32_t place() const { return bits % kPlaces; }
+  __device__ uint32_t place_parity() const { return bits / kPlaces & 1; }
+};
+
+// One load, as the loaders see it.
+struct alignas(8) Load {
+  Ticket ticket;
+  int tile;
+};
+
+// Up to kBatch loads of one item. Each list ends with a zero ticket.
+struct Batch {
+  Item item;
+  Load loads[kBatch + 1];
+  Ticket tickets[kMembers][kBatch + 1];
+};
+
+class Pipeline {
+ public:
+  // Called by the whole CTA.
+  __device__ void init() {
+    const uint32_t group = threadIdx.x / 128, i = threadIdx.x % 128;
+    static_assert(kPlaces == 128);
+    if (group < 2) loaded_[group][i].init(1);
+    if (group == 2 && i < 16) free_[i / 8][i % 8].init(kMembers * kWarpsPerMember);
+    if (group == 3 && i < kQueueDepth) {
+      batch_ready_[i].init(32);
+      batch_free_[i].init(kMembers * kWarpsPerMember + 2);
+    }
+  }
+
+  // The planner warp's end of the queue.
+  class Writer {
+   public:
+    __device__ explicit Writer(Pipeline& pipeline) : pipeline_(pipeline), batches_(0), sequence_(0) {}
+
+    // Queues one load for each lane that has members, in lane order.
+    __device__ void push(const Item& item, uint32_t content, uint32_t members, int tile) {
+      const uint32_t at = batches_ % kQueueDepth, earlier = cuda::ptx::get_sreg_lanemask_lt();
+      pipeline_.batch_free_[at].wait(~(batches_++ / kQueueDepth) & 1);
+      Batch& batch = pipeline_.batches_[at];
+      if (lane_id() < sizeof(Item) / sizeof(int)) {
+        reinterpret_cast<int*>(&batch.item)[lane_id()] = reinterpret_cast<const int*>(&item)[lane_id()];
+      }
+
+      const uint32_t lanes = __ballot_sync(kWholeWarp, members), rank = __popc(lanes & earlier);
+      const Ticket ticket = Ticket::of(sequence_ + rank, content, members);
+      if (members) batch.loads[rank] = {ticket, tile};
+      if (lane_id() == 0) batch.loads[__popc(lanes)] = {};
+      sequence_ = (sequence_ + __popc(lanes)) % Ticket::kPeriod;
+#pragma unroll
+      for (int member = 0; member < kMembers; ++member) {
+        const uint32_t takers = __ballot_sync(kWholeWarp, members >> member & 1);
+        if (members >> member & 1) batch.tickets[member][__popc(takers & earlier)] = ticket;
+        if (lane_id() == 0) batch.tickets[member][__popc(takers)] = {};
+      }
+      pipeline_.batch_ready_[at].arrive();
+    }
+
+   private:
+    Pipeline& pipeline_;
+    uint32_t batches_ : 16, sequence_ : 16;  // one register
+  };
+
+  // `number` counts the batches before this one.
+  __device__ const Batch& wait_batch(uint32_t number) {
+    batch_ready_[number % kQueueDepth].wait(number / kQueueDepth & 1);
+    return batch(number);
+  }
+  __device__ const Batch& batch(uint32_t number) const { return batches_[number % kQueueDepth]; }
+  __device__ Barrier& batch_free(uint32_t number) { return batch_free_[number % kQueueDepth]; }
+
+  __device__ Barrier& loaded(Operand operand, Ticket ticket) { return loaded_[operand][ticket.place()]; }
+  __device__ Barrier& free(Operand operand, Ticket ticket) { return free_[operand][ticket.stage(operand)]; }
+
+ private:
+  Batch batches_[kQueueDepth];
+  Barrier batch_ready_[kQueueDepth], batch_free_[kQueueDepth];
+  Barrier loaded_[2][kPlaces], free_[2][8];
+};
+
+}  // namespace attn::vsa

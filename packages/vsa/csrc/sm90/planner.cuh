@@ -1,0 +1,217 @@
+// Merges the block lists of up to three query tiles into one sequence of loads, on one warp.
+//
+// A key tile that several members list is loaded once. The plain ascending union would starve one
+// member while another works through a run of its own tiles, so the loads are dealt in rounds that
+// give every member one tile:
+//
+//   1. Each member's list becomes a bitmap. That also sorts it.
+//   2. The bitmaps become four ascending piles: the shared tiles, and each member's own.
+//   3. A round takes at most one shared tile, and one own tile for each member that does not list it.
+//      The rounds with a shared tile are spread evenly among the others.
+//
+// All four piles so drain at an even pace. Every CTA sweeps a head's keys in nearly ascending order,
+// which keeps them in L2. No step is serial in the entries: beside three busy math warps, this warp
+// issues only about one instruction in twelve clocks.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace attn::vsa {
+
+class Planner {
+  // Key tiles planned at once. Longer sequences take several passes over the lists.
+  static constexpr int kWindowBits = 12, kWindow = 1 << kWindowBits, kWords = kWindow / 32;
+  static constexpr int kPiles = 1 + kMembers;  // pile 0 is the shared one
+  static constexpr int kRoundsPerBatch = 32 / kPiles;
+
+ public:
+  // In shared memory. The item is there too, because this warp has only 32 registers.
+  struct State {
+    alignas(16) uint32_t bitmaps[kMembers][kWords];
+    uint16_t piles[kWindow];  // end to end; members << kWindowBits | tile within the window
+    Item item;
+  };
+
+  __device__ Planner(const ForwardParams& params, Pipeline& pipeline, State& state)
+      : p_(params), writer_(pipeline), s_(state) {}
+
+  __device__ void run() {
+    for (int number = blockIdx.x; number < p_.schedule.items; number = next_number()) {
+      __syncwarp();
+      if (lane_id() == 0) s_.item = locate(number);
+      __syncwarp();
+      prefetch_lists();
+      const int member = lane_id();
+      writer_.push(s_.item, kQuery, member < s_.item.width ? 1 << member : 0, s_.item.first_tile + member);
+#pragma unroll 1
+      for (int window = 0; window < p_.k_tiles; window += kWindow) {
+        mark_lists(window);
+        deal(window);
+      }
+    }
+    writer_.push(s_.item, kStop, lane_id() == 0 ? (1 << kMembers) - 1 : 0, 0);
+  }
+
+ private:
+  __device__ int next_number() const {
+    if (!p_.next_item) return gridDim.x + s_.item.number;
+    return gridDim.x + uniform(lane_id() == 0 ? atomicAdd(p_.next_item, 1) : 0);
+  }
+
+  __device__ Item locate(int number) const {
+    const Schedule& schedule = p_.schedule;
+    const bool wide = number < schedule.wide_items;
+    const int width = wide ? kMembers : schedule.tail_width;
+    int flat_head, cut, batch, head;
+    if (wide) {
+      p_.wide_items_per_head(flat_head, cut, number);
+    } else {
+      p_.tail_items_per_head(flat_head, cut, number - schedule.wide_items + schedule.tail_start);
+    }
+    p_.heads(batch, head, flat_head);
+    return {.number = number,
+            .batch = batch,
+            .head = head,
+            .kv_head = p_.heads_per_kv_head.div(head),
+            .first_tile = cut * width,
+            .width = min(width, p_.q_tiles.divisor - cut * width)};
+  }
+
+  __device__ const int* row_of(const int* tensor, const Strides& strides, int member) const {
+    return tensor + strides.offset(s_.item.batch, s_.item.head, (s_.item.first_tile + member) >> p_.tile_shift);
+  }
+
+  // Asks for the start of everything that the item reads, so that the latencies overlap.
+  __device__ void prefetch_lists() const {
+    const auto prefetch = [](const int* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
+    const int member = lane_id() / 8, entry = lane_id() % 8 * 8;
+    if (member < s_.item.width) {
+      if (entry < p_.max_count) prefetch(row_of(p_.indices, p_.index_strides, member) + entry);
+      if (p_.counts) prefetch(row_of(p_.counts, p_.count_strides, member));
+    } else if (p_.block_lengths && entry << p_.tile_shift < p_.k_tiles) {
+      prefetch(p_.block_lengths + entry);
+    }
+  }
+
+  // Pushes one key tile per lane, except where `members` is empty or the tile has no valid row.
+  __device__ void push_keys(uint32_t members, int tile) {
+    int rows = members ? min(kTile, p_.k_length - tile * kTile) : 0;
+    if (members && p_.block_lengths) {
+      const int block = tile >> p_.tile_shift, rows_before = (tile - (block << p_.tile_shift)) * kTile;
+      rows = min(rows, max(__ldg(p_.block_lengths + block), 0) - rows_before);
+    }
+    writer_.push(s_.item, rows, rows > 0 ? members : 0, tile);
+  }
+
+  __device__ void mark_lists(int window) {
+#pragma unroll
+    for (int member = 0; member < kMembers; ++member) {
+      static_assert(kWords == 4 * 32);
+      reinterpret_cast<uint4*>(s_.bitmaps[member])[lane_id()] = {};
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int member = 0; member < s_.item.width; ++member) {
+      const int* list = row_of(p_.indices, p_.index_strides, member);
+      const int count = p_.counts ? min(p_.max_count, __ldg(row_of(p_.counts, p_.count_strides, member))) : p_.max_count;
+      const auto entry = [&](int start) { return start + lane_id() < count ? __ldg(list + start + lane_id()) : -1; };
+      int block = entry(0), ahead = entry(32);
+#pragma unroll 1
+      for (int start = 0; start < count; start += 32) {
+        const int fetched = entry(start + 64);
+        mark(member, block, window);
+        block = ahead, ahead = fetched;
+      }
+    }
+    __syncwarp();
+  }
+
+  // Marks one block per lane. A block that is marked already counts again, so it goes out at once.
+  __device__ void mark(int member, uint32_t block, int window) {
+    const uint32_t last_block = uint32_t(p_.k_tiles - 1) >> p_.tile_shift;
+    const uint32_t offset = (block << p_.tile_shift) - window;
+    const int tiles = 1 << p_.tile_shift;
+    bool repeated = false;
+    if (block <= last_block && offset < kWindow) {
+      const uint32_t bits = ((1u << tiles) - 1) << offset % 32;
+      repeated = atomicOr(&s_.bitmaps[member][offset / 32], bits) & bits;
+    }
+    if (__any_sync(kWholeWarp, repeated)) {
+#pragma unroll 1
+      for (int i = 0; i < tiles; ++i) push_keys(repeated << member, window + offset + i);
+    }
+  }
+
+  // The tiles of one bitmap word that belong in this pile.
+  __device__ uint32_t pile_bits(int pile, int word) const {
+    const uint32_t a = s_.bitmaps[0][word], b = s_.bitmaps[1][word], c = s_.bitmaps[2][word];
+    const uint32_t shared = (a & b) | (a & c) | (b & c);
+    return pile == 0 ? shared : (pile == 1 ? a : pile == 2 ? b : c) & ~shared;
+  }
+
+  // The lanes form an 8 x 4 grid. A column works on one pile; a row on one part of the window while
+  // the piles are filled, and on one round while they are dealt.
+  __device__ void deal(int window) {
+    const int pile = lane_id() % kPiles, row = lane_id() / kPiles;
+    const int words_per_row = (min(kWindow, p_.k_tiles - window) + 32 * kRoundsPerBatch - 1) / (32 * kRoundsPerBatch);
+    const int first_word = row * words_per_row, last_word = first_word + words_per_row;
+
+    int mine = 0, listed = 0;
+#pragma unroll 1
+    for (int word = first_word; word < last_word; ++word) {
+      mine += __popc(pile_bits(pile, word));
+      listed += __popc(pile == 0 ? pile_bits(0, word) : s_.bitmaps[pile - 1][word]);
+    }
+    int up_to_mine = mine;
+#pragma unroll
+    for (int distance = kPiles; distance < 32; distance *= 2) {
+      const int above = __shfl_up_sync(kWholeWarp, up_to_mine, distance);
+      if (lane_id() >= distance) up_to_mine += above;
+      listed += __shfl_xor_sync(kWholeWarp, listed, distance);
+    }
+    // The longest list, or the shared pile if that is longer.
+    const uint32_t rounds = __reduce_max_sync(kWholeWarp, listed);
+    const uint32_t shared_tiles = __shfl_sync(kWholeWarp, up_to_mine, 32 - kPiles);
+    int next = 0, end = 0;  // what is left of this column's pile
+#pragma unroll
+    for (int other = 0; other < kPiles; ++other) {
+      const int size = __shfl_sync(kWholeWarp, up_to_mine, 32 - kPiles + other);
+      if (other < pile) next += size;
+      if (other <= pile) end += size;
+    }
+    fill_pile(pile, first_word, last_word, next + up_to_mine - mine);
+    __syncwarp();
+
+    const uint32_t column = 0x11111111u << pile;
+#pragma unroll 1
+    for (uint32_t round = row; round - row < rounds; round += kRoundsPerBatch) {
+      const uint32_t shared_rank = round * shared_tiles / rounds;
+      const bool has_shared = round < rounds && (round + 1) * shared_tiles >= (shared_rank + 1) * rounds;
+      const uint32_t shared_members = has_shared ? s_.piles[shared_rank] >> kWindowBits : 0;
+      const bool takes = pile == 0 ? has_shared : !(shared_members >> (pile - 1) & 1);
+      const uint32_t takers = __ballot_sync(kWholeWarp, takes) & column;
+      const int at = next + __popc(takers & cuda::ptx::get_sreg_lanemask_lt());
+      const uint32_t entry = takes && at < end ? s_.piles[at] : 0;
+      next += __popc(takers);
+      push_keys(entry >> kWindowBits, window + entry % kWindow);
+    }
+  }
+
+  __device__ void fill_pile(int pile, int first_word, int last_word, int at) {
+#pragma unroll 1
+    for (int word = first_word; word < last_word; ++word) {
+      const uint32_t a = s_.bitmaps[0][word], b = s_.bitmaps[1][word], c = s_.bitmaps[2][word];
+      for (uint32_t bits = pile_bits(pile, word); bits; bits &= bits - 1) {
+        const int bit = __ffs(bits) - 1;
+        const uint32_t members = (a >> bit & 1) | (b >> bit & 1) << 1 | (c >> bit & 1) << 2;
+        s_.piles[at++] = members << kWindowBits | word * 32 + bit;
+      }
+    }
+  }
+
+  const ForwardParams& p_;
+  Pipeline::Writer writer_;
+  State& s_;
+};
+
+}  // namespace attn::vsa

@@ -1,0 +1,1 @@
+"""Builds a plugin's ahead-of-time images. It runs inside the build environment, without torch."""

@@ -1,0 +1,104 @@
+"""Compiles one shared library per architecture through ninja, and lays out a package's `_images` folder."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from attn_build.archs import Arch
+from attn_build.toolchain import Toolchain
+
+MANIFEST_FORMAT = 1
+_SHARED = Path(__file__).parent.parent
+_FLAGS = ("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("ATTN_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute() / "build"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attn-kernels" / "build"
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    import fcntl  # absent on Windows, where only pure wheels are built
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _mirror(source: Path, copy: Path) -> None:
+    """Touches only files whose content differs. Their own times mislead ninja: an sdist gives all the same one."""
+    wanted = {path.relative_to(source): path.read_bytes() for path in source.rglob("*") if path.is_file()}
+    for stale in [path for path in copy.rglob("*") if path.is_file() and path.relative_to(copy) not in wanted]:
+        stale.unlink()
+    for name, content in wanted.items():
+        if not (copy / name).is_file() or (copy / name).read_bytes() != content:
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(content)
+
+
+def _command(words: Iterable[object]) -> str:
+    return shlex.join(map(str, words)).replace("$", "$$")
+
+
+def _ninja_file(sources: Sequence[Path], arch: Arch, toolchain: Toolchain) -> str:
+    includes = [f"-I{path}" for path in ("include", *toolchain.includes)]
+    version = "-DATTN_TOOLKIT={}.{}".format(*toolchain.version)  # so that another toolkit at the same path rebuilds
+    compiler = _command([toolchain.nvcc, *_FLAGS, version, *arch.gencode, *includes])
+    libraries = [*(f"-L{path}" for path in toolchain.library_dirs), "-ltvm_ffi", "--cudart=static", "-Xlinker=-s"]
+    objects = [f"objects/{source.with_suffix('.o')}" for source in sources]
+    lines = [
+        "rule compile",
+        f"  command = {compiler} -MD -MF $out.d -c $in -o $out",
+        f"  description = sm_{arch.name} $in",
+        "  depfile = $out.d",
+        "  deps = gcc",
+        "rule link",
+        f"  command = {_command([toolchain.nvcc, '-shared', *arch.gencode])} $in {_command(libraries)} -o $out",
+        *(f"build {target}: compile {source}" for target, source in zip(objects, sources, strict=True)),
+        f"build image.so: link {' '.join(objects)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _build_image(project: Path, folders: Sequence[str], arch: Arch, toolchain: Toolchain, work: Path) -> None:
+    _mirror(project / "csrc", work / "csrc")
+    _mirror(_SHARED / "include", work / "include")
+    sources = sorted(path.relative_to(work) for folder in folders for path in (work / folder).glob("*.cu"))
+    (work / "build.ninja").write_text(_ninja_file(sources, arch, toolchain))
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if subprocess.run([shutil.which("ninja") or "ninja", "-j", jobs], cwd=work, check=False).returncode:
+        raise ValueError(
+            f"the image for sm_{arch.name} failed to compile; see the messages above. "
+            "TORCH_CUDA_ARCH_LIST=none builds without images."
+        )
+
+
+def write_images(project: Path, package: str, plan: Mapping[Arch, Sequence[str]], destination: Path) -> None:
+    """`plan` gives the source folders of each architecture. `destination` gets images, manifest and licences."""
+    toolchain = Toolchain.find(project)
+    destination.mkdir(parents=True, exist_ok=True)
+    entries = []
+    for arch, folders in plan.items():
+        work, image = cache_dir() / package / f"sm_{arch.name}", destination / f"sm_{arch.name}.so"
+        with _locked(work):
+            _build_image(project, folders, arch, toolchain, work)
+            shutil.copy(work / "image.so", image)
+        digest = hashlib.sha256(image.read_bytes()).hexdigest()
+        entries.append({"target": image.stem, "ptx": arch.ptx, "file": image.name, "sha256": digest})
+
+    for component, notices in toolchain.licences.items():
+        (destination / "licenses" / component).mkdir(parents=True)
+        for notice in notices:
+            shutil.copyfile(notice, destination / "licenses" / component / notice.name)
+    shutil.copyfile(_SHARED / "NOTICE.md", destination / "licenses" / "NOTICE.md")
+    manifest = {"format": MANIFEST_FORMAT, "cuda": "{}.{}".format(*toolchain.version), "images": entries}
+    (destination / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")

@@ -1,0 +1,71 @@
+"""The build hook of every plugin with kernels. Its settings in pyproject.toml:
+
+package: the import package that receives `_images`.
+sources: for each folder of `.cu` files, the targets that can hold it, such as `"csrc/sm90" = ["90a"]`.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+sys.path.insert(0, str(Path(__file__).parent))
+from attn_build import archs, images, toolchain
+
+
+@contextlib.contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+class ImageHook(BuildHookInterface):  # type: ignore[type-arg]
+    _staging: tempfile.TemporaryDirectory[str] | None = None
+
+    def _listed(self) -> dict[archs.Arch, list[str]]:
+        """Each listed architecture with its source folders, which may be none."""
+        return {
+            arch: [folder for folder, targets in self.config["sources"].items() if arch.name in targets]
+            for arch in archs.parse(os.environ.get(archs.VARIABLE))
+        }
+
+    def dependencies(self) -> list[str]:
+        with _without_traceback():
+            return toolchain.requirements(Path(self.root)) if any(self._listed().values()) else []
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        with _without_traceback():
+            self._add_images(version == "editable", build_data)
+
+    def _add_images(self, editable: bool, build_data: dict[str, Any]) -> None:
+        project, package, listed = Path(self.root), self.config["package"], self._listed()
+        plan = {arch: folders for arch, folders in listed.items() if folders}
+        for arch in listed.keys() - plan.keys():
+            self.app.display_warning(f"{package} has no tuned kernel for sm_{arch.name}, so it gets no image")
+
+        if plan:
+            self._staging = tempfile.TemporaryDirectory()
+            images.write_images(project, package, plan, Path(self._staging.name))
+        if editable:
+            in_tree = project / "src" / package / "_images"
+            shutil.rmtree(in_tree, ignore_errors=True)
+            if self._staging:
+                shutil.copytree(self._staging.name, in_tree)
+                in_tree.chmod(0o755)
+        elif self._staging:
+            build_data["force_include"][self._staging.name] = f"{package}/_images"
+            build_data["pure_python"] = False
+            build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_')}"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        if self._staging:
+            self._staging.cleanup()

@@ -1,0 +1,62 @@
+// Host side of every image: tensors in, CUDA errors out as Python exceptions.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/error.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+
+#include <atomic>
+#include <cstdint>
+
+namespace attn {
+
+using Tensor = tvm::ffi::TensorView;
+using OptionalTensor = tvm::ffi::Optional<Tensor>;
+
+inline void check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) {
+    TVM_FFI_THROW(RuntimeError) << what << " failed: " << cudaGetErrorString(status);
+  }
+}
+
+template <class T>
+T* data(const Tensor& tensor) {
+  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+template <class T>
+T* data(const OptionalTensor& tensor) {
+  return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
+}
+
+// Where a launch goes: the tensor's device and the caller's current stream on it.
+struct Target {
+  int device;
+  cudaStream_t stream;
+
+  // The caller has made the device current already. Setting it again gives a context to a thread
+  // that has not used CUDA yet, which driver calls need.
+  explicit Target(const Tensor& tensor)
+      : device(tensor.device().device_id),
+        stream(static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device))) {
+    check(cudaSetDevice(device), "cudaSetDevice");
+  }
+};
+
+template <auto kKernel, int kThreads, int kSharedBytes, class Params>
+void launch(const Target& target, int blocks, const Params& params) {
+  static std::atomic<uint64_t> devices_ready{0};
+  const uint64_t device_bit = target.device < 64 ? uint64_t{1} << target.device : 0;
+  if (!(devices_ready.load() & device_bit)) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+          "raising the shared-memory limit");
+    devices_ready |= device_bit;
+  }
+  kKernel<<<blocks, kThreads, kSharedBytes, target.stream>>>(params);
+  check(cudaGetLastError(), "kernel launch");
+}
+
+}  // namespace attn

@@ -1,0 +1,44 @@
+"""Rewrites the README's support table from the installed packages' declarations: python tools/support_table.py"""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from attn_core._declarations import Evidence, Implementation
+from attn_core._errors import short_name
+from attn_core._registry import registry
+
+README = Path(__file__).resolve().parent.parent / "README.md"
+_SECTION = re.compile(r"(?<=<!-- support table -->\n).*?(?=<!-- end of support table -->)", re.DOTALL)
+
+
+def _listing(values: Collection[object] | None) -> str:
+    return "any" if values is None else ", ".join(short_name(value) for value in values)
+
+
+def _line(implementation: Implementation) -> str:
+    supports, evidence = implementation.supports, implementation.evidence
+    groups = {kind: [arch for arch, each in evidence.items() if each is kind] for kind in Evidence}
+    devices = "<br>".join(f"{_listing(archs)}: {kind.value}" for kind, archs in groups.items() if archs)
+    dims = "<br>".join(f"{name} {_listing(sizes)}" for name, sizes in supports.dims.items())
+    backward = f"from `{implementation.backward_from}`" if implementation.backward_from else "yes"
+    cells = [
+        f"`{implementation.op}`",
+        f"`{implementation.name}`",
+        devices or "any",
+        _listing(supports.dtypes),
+        dims or "any",
+        _listing(supports.features),
+        backward if supports.backward else "no",
+    ]
+    return f"| {' | '.join(cells)} |\n"
+
+
+def with_current_table(text: str) -> str:
+    header = "| Op | Backend | Devices and evidence | Dtypes | Sizes | Features | Backward |\n" + "|---" * 7 + "|\n"
+    table = header + "".join(_line(each) for op in registry().ops for each in registry().ranked(op))
+    return _SECTION.sub(lambda _: table, text)
+
+
+if __name__ == "__main__":
+    README.write_text(with_current_table(README.read_text()))
