@@ -54,7 +54,7 @@ def main(capability, calls):
             counts, lengths = (
                 (indices[..., 0].clone(), indices[0, 0, :, 0].clone()) if call.get("ragged") else (None, None)
             )
-            out, _ = backend.forward(q, k, v, indices, counts, lengths, size, 0.1)
+            out, _ = backend.forward(q, k, v, indices, counts, lengths, size, 0.1, True)
             out.backward(torch.zeros_like(out))
     print(json.dumps(launched))
 

@@ -17,7 +17,7 @@ cases = [
 for case in cases:
     problem = case.scenario(case.inputs(torch.device("cuda", 0)))
     qkv = [x.requires_grad_(with_backward) for x in problem.qkv]
-    out = problem.function(*qkv, **problem.options, backend=implementation.name)
+    out, _ = problem.function(*qkv, **problem.options, return_lse=True, backend=implementation.name)
     if with_backward:
         torch.autograd.grad(out, qkv, torch.ones_like(out))
 torch.cuda.synchronize()

@@ -41,11 +41,12 @@ def test_under_compute_sanitizer(implementation, tool):
         pytest.skip("compute-sanitizer, of the CUDA toolkit, is not on the path")
     command = [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"),
-        *("--kernel-name", "regex=forward|_gradient"),
+        *("--kernel-name", "regex=forward|_gradient", "--show-backtrace", "no"),
+        *(("--num-cuda-barriers", "512") if tool == "synccheck" else ()),
         *(sys.executable, Path(__file__).with_name("launch_scenarios.py"), implementation.name),
     ]
     # Without the caching allocator, a stray access lands outside any allocation.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
-    assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]
+    assert result.returncode == 0, result.stdout[:3000] + result.stderr[:1000]
     assert "launched" in result.stdout

@@ -242,7 +242,8 @@ import os, sys, torch
 os.environ["ATTN_AOT_ONLY"] = "1"
 q = torch.randn(1, 512, 2, 128, device="cuda", dtype=torch.bfloat16)
 started = []
-sys.addaudithook(lambda event, args: event in ("subprocess.Popen", "os.system", "os.posix_spawn") and started.append(args))
+spawning = ("subprocess.Popen", "os.system", "os.posix_spawn")
+sys.addaudithook(lambda event, args: event in spawning and started.append(args))
 import attn_core, attn_vsa
 call = lambda: attn_vsa.video_sparse_attention(q, q, q, grid=(8, 8, 8), topk=2)
 assert call().isfinite().all()

@@ -63,6 +63,7 @@ def _ninja_file(sources: Sequence[Path], arch: Arch, toolchain: Toolchain) -> st
         "  deps = gcc",
         "rule link",
         f"  command = {_command([toolchain.nvcc, '-shared', *arch.gencode])} $in {_command(libraries)} -o $out",
+        f"  description = sm_{arch.name} link",
         *(f"build {target}: compile {source}" for target, source in zip(objects, sources, strict=True)),
         f"build image.so: link {' '.join(objects)}",
     ]

@@ -1,9 +1,11 @@
 """Registers attention kernels with `torch.library`, for autograd, torch.compile and CUDA graphs.
 
-A forward takes `(q, k, v, *rest)` and returns a contiguous `out` and `lse`. A backward takes
-`(grad_out, out, lse, q, k, v, *rest)` and returns contiguous gradients of q, k and v.
+A forward takes `(q, k, v, *rest, with_lse)` and returns a contiguous `out` and `lse`; without `with_lse` the
+second is ignored. A backward takes `(grad_out, out, lse, q, k, v, *rest)` and returns contiguous gradients
+of q, k and v.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,21 +27,17 @@ def empty_gradients(
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def _on_own_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        index = args[0].get_device()
-        if not args[0].is_cuda or index == torch._C._cuda_getDevice():
-            return kernel(*args)
-        with torch.cuda.device(index):
-            return kernel(*args)
-
-    return run
+def _on_own_device(kernel: Callable[..., Any], *args: Any) -> Any:
+    if not args[0].is_cuda or args[0].get_device() == torch._C._cuda_getDevice():
+        return kernel(*args)
+    with torch.cuda.device(args[0].device):
+        return kernel(*args)
 
 
 def _define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     # Not torch.library.custom_op: calling one of those imports Dynamo, and with it Triton.
     torch.library.define(name, torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(name, "default", _on_own_device(kernel))
+    torch.library.impl(name, "default", functools.partial(_on_own_device, kernel))
     torch.library.register_fake(name, fake)
     namespace, short = name.split("::")
     return getattr(getattr(torch.ops, namespace), short).default
@@ -85,14 +83,14 @@ def forward_op(name: str, *, backward: Backward) -> Callable[[Forward], Forward]
     def differentiate(ctx: Any, grad_out: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         inputs = [scalar if tensor is None else tensor for tensor, scalar in zip(tensors, ctx.scalars, strict=True)]
-        return *backward(grad_out, out, lse, *inputs), *[None] * (len(inputs) - 3)
+        return *backward(grad_out, out, lse, *inputs[:-1]), *[None] * (len(inputs) - 3)
 
     def decorate(kernel: Forward) -> Forward:
-        op, direct = _define(name, kernel, empty_results), _on_own_device(kernel)
+        op = _define(name, kernel, empty_results)
         torch.library.register_autograd(name, differentiate, setup_context=save)
 
         def call(*args: Any) -> tuple[Tensor, Tensor]:
-            return op(*args) if _needs_dispatcher(args) else direct(*args)
+            return op(*args[:-1], True) if _needs_dispatcher(args) else _on_own_device(kernel, *args)
 
         return call
 

@@ -1,11 +1,10 @@
 """The per-call path from an op to its implementation: pins, the cache, and `explain`."""
 
 import contextlib
-import os
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -15,6 +14,9 @@ from attn_core._registry import registry
 from attn_core._resolution import Explanation
 
 P = ParamSpec("P")
+T = TypeVar("T")
+
+_MOST_PLANS = 1024
 
 
 class _Scope(threading.local):
@@ -34,12 +36,13 @@ class _Explained(BaseException):
 
 _scope = _Scope()
 _chosen: dict[tuple[object, ...], str] = {}
+_plans: dict[tuple[object, ...], Any] = {}
 _loaded = types.ModuleType(f"{__name__}.loaded")  # a module, whose attributes torch.compile reads afresh
 
 
 def _choose(*description: Any) -> str:
     """The attribute of `_loaded` that serves the call."""
-    key = (description, os.environ.get("ATTN_BACKEND"), os.environ.get("ATTN_AOT_ONLY"))
+    key = (description, _settings.fingerprint())
     if key in _chosen:
         return _chosen[key]
 
@@ -82,6 +85,36 @@ def resolve(
     )
     forward: Callable[..., Any] = getattr(_loaded, attribute)
     return forward
+
+
+def planned(plan: Callable[..., T], tensors: tuple[torch.Tensor | None, ...], options: tuple[object, ...]) -> T:
+    """`plan(*tensors, *options)`, which checks a call and resolves it, remembered for calls that look the same.
+
+    It may depend on the tensors' metadata, the options, the pins and the settings, and must not keep a tensor.
+    """
+    if torch.compiler.is_compiling():
+        return plan(*tensors, *options)
+    key: tuple[object, ...] | None
+    try:
+        looks = [x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
+        state = (torch.is_grad_enabled(), _scope.pinned, _scope.explaining, _settings.fingerprint())
+        key = (plan, state, options, *map(type, options), *looks)
+        result = _plans.get(key)
+    except (AttributeError, TypeError, RuntimeError):  # bad input, which `plan` will name, or symbolic sizes
+        key = result = None
+    if result is None:
+        result = plan(*tensors, *options)
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        if key is not None:
+            _plans[key] = result
+    return result
+
+
+def forget_choices() -> None:
+    """For tests that change what is installed."""
+    _chosen.clear()
+    _plans.clear()
 
 
 @contextlib.contextmanager

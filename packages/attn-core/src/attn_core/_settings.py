@@ -9,6 +9,18 @@ _SWITCH_VALUES = {
 }
 
 
+VARIABLES = ("ATTN_BACKEND", "ATTN_AOT_ONLY", "ATTN_CHECK")
+_RAW_NAMES = [os.environ.encodekey(name) for name in VARIABLES]
+
+
+def fingerprint() -> tuple[object, ...]:
+    """Changes whenever one of VARIABLES does. os.environ.get would cost a microsecond for each that is unset."""
+    raw = getattr(os.environ, "_data", None)
+    if raw is None:
+        return tuple(map(os.environ.get, VARIABLES))
+    return raw.get(_RAW_NAMES[0]), raw.get(_RAW_NAMES[1]), raw.get(_RAW_NAMES[2])
+
+
 def switch(name: str) -> bool:
     value = os.environ.get(name, "")
     try:

@@ -89,7 +89,9 @@ struct Accumulator {
       const bool inside = token < p.q_length;
       const float total = quad_sum(sum[row]), inverse = total == 0 ? 0 : __fdividef(1, total);
       const int64_t flat_row = (int64_t{batch} * p.q_length + token) * p.heads.divisor + head;
-      if (inside && lane_id() % 4 == 0) p.lse[flat_row] = (offset[row] + __log2f(total)) * std::numbers::ln2_v<float>;
+      if (p.lse && inside && lane_id() % 4 == 0) {
+        p.lse[flat_row] = (offset[row] + __log2f(total)) * std::numbers::ln2_v<float>;
+      }
       uint4* destination = reinterpret_cast<uint4*>(static_cast<T*>(p.out) + flat_row * kHeadDim) + lane_id() % 4;
 #pragma unroll
       for (int chunk = 0; chunk < kHeadDim / 32; ++chunk) {

@@ -8,12 +8,12 @@
 //   13     K loader    32  one thread issues TMA for the Q and K tiles
 //   14     V loader    32  one thread issues TMA for the V tiles
 //
-//   Barrier          Signalled by         Awaited by     Arrivals   Meaning
-//   batch_ready[i]   planner lanes        loaders, math  32         batch i is written
-//   batch_free[i]    loaders, math warps  planner        2 + 12     all are done with batch i
-//   loaded[K|V][n]   loader               its members    1 + bytes  load n of the sequence has arrived
-//   free[K|V][s]     its members' warps   loader         12         the product has read stage s; the
-//                                                                   loader arrives for absent members
+//   Barrier          Signalled by   Awaited by     Arrivals   Meaning
+//   batch_ready[i]   planner        loaders, math  32         batch i is written
+//   batch_free[i]    loaders, math  planner        2 + 384    all are done with batch i
+//   loaded[K|V][n]   loader         its members    1 + bytes  load n of the sequence has arrived
+//   free[K|V][s]     its members    loader         384        stage s has been read; the loader arrives
+//                                                             for the members that do not take it
 //
 // Shared memory at D = 128: 7 K and 6 V stages of 16 KiB, and 15 KiB for the plan.
 #pragma once
@@ -49,9 +49,9 @@ __global__ void __launch_bounds__(kThreads, 1) block_sparse_forward(const __grid
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   __syncthreads();
 
-  if (warp < kMembers * kWarpsPerMember) {
+  if (warp < 4 * kMembers) {
     cutlass::arch::warpgroup_reg_alloc<160>();
-    Math<T, kHeadDim>(p, shared.pipeline, shared.k, shared.v, warp / kWarpsPerMember).run();
+    Math<T, kHeadDim>(p, shared.pipeline, shared.k, shared.v, warp / 4).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<32>();
     if (warp == 12) {

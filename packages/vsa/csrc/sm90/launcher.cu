@@ -29,8 +29,8 @@ auto launcher_for(int64_t head_dim) {
 }
 
 void forward(Tensor q, Tensor k, Tensor v, Tensor indices, OptionalTensor counts, OptionalTensor block_lengths,
-             Tensor out, Tensor lse, OptionalTensor next_item, int block_size, double scale, int blocks, int items,
-             int wide_items, int tail_width, int tail_start) {
+             Tensor out, OptionalTensor lse, OptionalTensor next_item, int block_size, double scale, int blocks,
+             int items, int wide_items, int tail_width, int tail_start) {
   const Target target(q);
   const int q_tiles = divide_up(q.size(1), kTile);
   ForwardParams params{

@@ -57,7 +57,7 @@ class Loader {
   __device__ void claim(Ticket ticket, uint32_t absent) {
     Barrier& free = pipeline_.free(kOperand, ticket);
     free.wait(ticket.stage_parity(kOperand) ^ 1);
-    free.arrive_if(absent, absent * kWarpsPerMember);
+    free.arrive_if(absent, absent * kMemberThreads);
   }
 
   // The box starts before the tile's first row, so that it ends with the last valid one. TMA fills

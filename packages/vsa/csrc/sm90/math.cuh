@@ -49,7 +49,7 @@ class Math {
 
   __device__ Ticket or_next_batch(Ticket ticket) {
     while (ticket.content() == kEndOfBatch) {
-      arrive(pipeline_.batch_free(batch_));
+      pipeline_.batch_free(batch_).arrive();
       cursor_ = pipeline_.wait_batch(++batch_).tickets[member_];
       ticket = read_ticket();
     }
@@ -58,10 +58,8 @@ class Math {
 
   __device__ void wait(Operand operand, Ticket ticket) { pipeline_.loaded(operand, ticket).wait(ticket.place_parity()); }
 
-  __device__ static void arrive(Barrier& barrier) {
-    __syncwarp();
-    barrier.arrive_if(lane_id() == 0);
-  }
+  // After a product has completed, one lane can speak for its warp.
+  __device__ void release(Operand operand, Ticket ticket) { pipeline_.free(operand, ticket).arrive_if(lane_id() == 0, 32); }
 
   __device__ void read_query(Ticket ticket) {
     const int row = threadIdx.x % 128 / 32 * 16 + lane_id() % 16;
@@ -75,7 +73,7 @@ class Math {
     }
     // Without this fence the arrival can overtake the reads, and TMA then overwrites Q too early.
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    arrive(pipeline_.free(kKeys, ticket));
+    pipeline_.free(kKeys, ticket).arrive();
   }
 
   // Folds a loaded key tile of kRows rows into the result, and returns the next ticket.
@@ -97,7 +95,7 @@ class Math {
     const Ticket next = read_ticket();
     cute::warpgroup_wait<0>();
     wgmma::pin(scores);
-    arrive(pipeline_.free(kKeys, ticket));
+    release(kKeys, ticket);
 
     result_.template to_logits<kMasked>(scores, p_.scale_log2, kRows - int(ticket.content()));
 
@@ -126,7 +124,7 @@ class Math {
         !kMasked && __all_sync(kWholeWarp, pipeline_.loaded(kKeys, next).test(next.place_parity())) && next.content() == kTile;
     cute::warpgroup_wait<0>();
     wgmma::pin(result_.out);
-    arrive(pipeline_.free(kValues, ticket));
+    release(kValues, ticket);
     return next;
   }
 

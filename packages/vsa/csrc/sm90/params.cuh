@@ -40,7 +40,7 @@ struct ForwardParams {
   // 64 rows at a time, by `size_class`; the first two are set only if some tile can be partial.
   CUtensorMap q, k[kSizeClasses], v[kSizeClasses];
   void* out;            // [B, Sq, H, D], contiguous
-  float* lse;           // [B, Sq, H], contiguous
+  float* lse;           // [B, Sq, H], contiguous; null: not wanted
   const int* indices;
   const int* counts;         // null: every list has `max_count` entries
   const int* block_lengths;  // null: every block is full

@@ -16,7 +16,7 @@ enum Operand { kKeys, kValues };
 template <Operand kOperand>
 inline constexpr uint32_t kStages = kOperand == kKeys ? 7 : 6;
 
-inline constexpr uint32_t kBatch = 32, kQueueDepth = 4, kWarpsPerMember = 4;
+inline constexpr uint32_t kBatch = 32, kQueueDepth = 4, kMemberThreads = 128;
 
 // A warpgroup may skip many laps of the stages, and a barrier's parity tells only two laps apart.
 // So arrival is signalled per place in the sequence, on as many barriers as there can be loads
@@ -72,10 +72,10 @@ class Pipeline {
     const uint32_t group = threadIdx.x / 128, i = threadIdx.x % 128;
     static_assert(kPlaces == 128);
     if (group < 2) loaded_[group][i].init(1);
-    if (group == 2 && i < 16) free_[i / 8][i % 8].init(kMembers * kWarpsPerMember);
+    if (group == 2 && i < 16) free_[i / 8][i % 8].init(kMembers * kMemberThreads);
     if (group == 3 && i < kQueueDepth) {
       batch_ready_[i].init(32);
-      batch_free_[i].init(kMembers * kWarpsPerMember + 2);
+      batch_free_[i].init(kMembers * kMemberThreads + 2);
     }
   }
 

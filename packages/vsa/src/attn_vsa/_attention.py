@@ -82,7 +82,8 @@ def video_sparse_attention(
     Returns:
         [B, L, H, D] in raster order and q's dtype.
     """
-    q, k, v = checks.checked_qkv(q, k, v)
+    q, k, v = checks.autocast_qkv(q, k, v)
+    checks.check_qkv(q, k, v)
     if k.shape[1] != q.shape[1]:
         raise ValueError(f"k has shape {tuple(k.shape)}; it must have q's length, {q.shape[1]}")
     if gate is not None:

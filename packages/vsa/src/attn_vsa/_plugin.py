@@ -10,7 +10,7 @@ _SUPPORT = Support(
     min_capability=(8, 0),
     dtypes=(torch.bfloat16, torch.float16),
     dims={"head_dim": (64, 128), "block_size": (64, 128, 256)},
-    features=("gqa",),
+    features=("gqa", "lse"),
     backward=True,
 )
 

@@ -110,6 +110,7 @@ SCENARIOS: dict[str, Scenario] = {
     "empty_blocks": partial(_problem, lists=[[0, 1, 3], [0, 2, 4], [4, 3, 0]], lengths=[0, 64, 0, 40, 0]),
     "fewer_keys_than_queries": partial(_problem, q_blocks=5, k_blocks=2, listed=2, cut=(7, 30)),
     "short_last_blocks": partial(_problem, cut=(63, 59), listed=4),
+    "shorter_than_a_block": partial(_problem, q_blocks=1, k_blocks=1, listed=1, cut=(59, 55)),
     "lengths_beyond_the_end": partial(_problem, cut=(0, 20), listed=4, lengths=[_FAR_OUT, -5, 300, 64, 64]),
     "batch": partial(_problem, batch=3, heads=1, q_blocks=3),
     "gqa": partial(_problem, batch=2, heads=4, kv_heads=2, q_blocks=2),

@@ -22,8 +22,8 @@ from attn_core._registry import registry
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 SIZES_WHEN_ANY = {"head_dim": (64, 128), "block_size": (64, 128, 256)}
 
-# Relative L2 errors that FastVideo's tests allow, and how far a gradient's norm may be off.
-OUT_L2, GRADIENT_L2, GRADIENT_NORM = 2e-2, 5e-2, 2e-2
+# What FastVideo's tests allow: relative L2 errors, the share by which a norm may be off, and lse's largest error.
+OUT_L2, GRADIENT_L2, GRADIENT_NORM, LSE_ERROR = 2e-2, 5e-2, 2e-2, 0.05
 # Two fp32 computations in different orders differ by up to this share of the largest value.
 FP32_NOISE = 2e-4
 
@@ -81,8 +81,9 @@ def _hostile_conditions() -> Iterator[None]:
 
 def _results(function: Callable[..., Any], qkv: list[Tensor], grad_out: Tensor | None) -> dict[str, Tensor]:
     leaves = [x.detach().requires_grad_(grad_out is not None) for x in qkv]
-    out, lse = function(*leaves)
-    results = {"out": out.detach(), "lse": lse}
+    returned = function(*leaves)
+    results = dict(zip(("out", "lse"), returned, strict=True)) if isinstance(returned, tuple) else {"out": returned}
+    out, results["out"] = results["out"], results["out"].detach()
     if grad_out is not None:
         results |= zip(("dq", "dk", "dv"), torch.autograd.grad(out, leaves, grad_out.to(out.dtype)), strict=True)
     return results
@@ -110,6 +111,12 @@ def _judge(name: str, got: Tensor, exact: Tensor, plain: Tensor) -> None:
     )
 
 
+def _judge_lse(got: Tensor, exact: Tensor) -> None:
+    largest = max(1.0, exact.nan_to_num(neginf=0).abs().max().item())
+    limit = min(LSE_ERROR, FP32_NOISE * largest)
+    torch.testing.assert_close(got, exact, rtol=0, atol=limit, msg=lambda text: f"lse: {text}")
+
+
 def _judge_unseen(problem: Problem, got: dict[str, Tensor]) -> None:
     seen = problem.times_seen.bool()
     blind = ~seen.any(3).transpose(1, 2)
@@ -124,8 +131,10 @@ def run_case(case: Case, device: torch.device) -> None:
     inputs, backend = case.inputs(device), case.implementation.name
     problem = case.scenario(inputs)
 
+    with_lse = "lse" in case.implementation.supports.features
+
     def call(name: str) -> Callable[..., Any]:
-        return lambda *qkv: problem.function(*qkv, **problem.options, return_lse=True, backend=name)
+        return lambda *qkv: problem.function(*qkv, **problem.options, return_lse=with_lse, backend=name)
 
     def refusals(needs_grad: bool) -> tuple[str, ...]:
         explanation = explain(call(backend), *(x.detach().requires_grad_(needs_grad) for x in problem.qkv))
@@ -141,14 +150,14 @@ def run_case(case: Case, device: torch.device) -> None:
         q, _, v = problem.qkv
         grad_out = None if refusals(needs_grad=True) else inputs.normal(*q.shape[:3], v.shape[3])
         got = _results(call(backend), problem.qkv, grad_out)
+        with torch.no_grad():  # inference may take another path
+            inferred = problem.function(*problem.qkv, **problem.options, backend=backend)
         exact = _results(call(REFERENCE), [x.float() for x in problem.qkv], grad_out)
-    plain = _results(lambda *qkv: (problem.plain(*qkv), None), problem.qkv, grad_out)
+    plain = _results(problem.plain, problem.qkv, grad_out)
 
-    lse, exact_lse = got.pop("lse"), exact["lse"]
-    largest = max(1.0, exact_lse.nan_to_num(neginf=0).abs().max().item())
-    torch.testing.assert_close(
-        lse, exact_lse, rtol=0, atol=min(0.05, FP32_NOISE * largest), msg=lambda text: f"lse: {text}"
-    )
+    if with_lse:
+        _judge_lse(got.pop("lse"), exact["lse"])
     for name, result in got.items():
         _judge(name, result, exact[name], plain[name])
+    _judge("out", inferred, exact["out"], plain["out"])
     _judge_unseen(problem, got)

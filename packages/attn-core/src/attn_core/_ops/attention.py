@@ -13,7 +13,7 @@ from attn_core._ops.contract import Op
 OP = Op(
     name="attention",
     dims={"head_dim": 128},
-    features=("gqa", "causal", "window", "dense_mask", "value_dim"),
+    features=("gqa", "lse", "causal", "window", "dense_mask", "value_dim"),
     reference="attn_core._ops.attention_reference:forward",
     cases="attn_core._conformance.attention_cases:SCENARIOS",
 )
@@ -85,7 +85,8 @@ def attention(
     Returns:
         [B, Sq, H, Dv] in q's dtype. A query that sees nothing gives 0, with an lse of -inf.
     """
-    q, k, v = checks.checked_qkv(q, k, v, any_value_dim=True)
+    q, k, v = checks.autocast_qkv(q, k, v)
+    checks.check_qkv(q, k, v, any_value_dim=True)
     checks.check_flag("causal", causal)
     checks.check_flag("return_lse", return_lse)
     head_dim = operator.index(q.shape[3])
@@ -93,10 +94,11 @@ def attention(
     scale = checks.checked_scale(scale, head_dim)
     mask = None if mask is None else _checked_mask(mask, q, k)
 
-    used = (q.shape[2] != k.shape[2], causal, left >= 0 or right >= 0, mask is not None, v.shape[3] != head_dim)
-    features = tuple(name for name, is_used in zip(OP.features, used, strict=True) if is_used)
+    features = OP.features_used(
+        q.shape[2] != k.shape[2], return_lse, causal, left >= 0 or right >= 0, mask is not None, v.shape[3] != head_dim
+    )
     forward = resolve(OP.name, (q, k, v), (("head_dim", head_dim),), features, backend)
     if q.numel() == 0 or v.numel() == 0:
         forward = attention_reference.forward
-    out, lse = forward(q, k, v, mask, causal, left, right, scale)
+    out, lse = forward(q, k, v, mask, causal, left, right, scale, return_lse)
     return (out, lse) if return_lse else out

@@ -52,7 +52,15 @@ def _backward(
 
 @forward_op("attn_core::attention_reference", backward=_backward)
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, left: int, right: int, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    left: int,
+    right: int,
+    scale: float,
+    with_lse: bool,
 ) -> tuple[Tensor, Tensor]:
     out, lse = softmax.nothing_seen(q, v)
     for run, visible in _runs(q, k, mask, causal, left, right):

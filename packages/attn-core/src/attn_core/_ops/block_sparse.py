@@ -1,13 +1,14 @@
 """The `block_sparse_attention` op."""
 
 import operator
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from attn_core import _settings
-from attn_core._dispatch import resolve
+from attn_core._custom_ops import Forward
+from attn_core._dispatch import planned, resolve
 from attn_core._errors import one_of
 from attn_core._ops import block_sparse_reference, checks
 from attn_core._ops.contract import Op
@@ -15,7 +16,7 @@ from attn_core._ops.contract import Op
 OP = Op(
     name="block_sparse_attention",
     dims={"head_dim": 128, "block_size": 64},
-    features=("gqa",),
+    features=("gqa", "lse"),
     reference="attn_core._ops.block_sparse_reference:forward",
     cases="attn_core._conformance.block_sparse_cases:SCENARIOS",
 )
@@ -79,6 +80,39 @@ def _as_int32(values: Tensor) -> Tensor:
     return values if values.stride(-1) == 1 else values.contiguous()
 
 
+class _Plan(NamedTuple):
+    forward: Forward
+    block_size: int
+    scale: float
+    checks_contents: bool
+    converts_lists: bool
+
+
+def _plan(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None,
+    block_size: int, scale: float | None, return_lse: bool, backend: str | None,
+) -> _Plan:  # fmt: skip
+    checks.check_qkv(q, k, v)
+    if not checks.is_int(block_size) or block_size not in BLOCK_SIZES:
+        raise ValueError(f"block_size is {block_size!r}; it takes {one_of(BLOCK_SIZES)}")
+    head_dim, block_size = operator.index(q.shape[3]), operator.index(block_size)
+    _check_lists(q, k, indices, counts, block_lengths, block_size)
+    checks.check_flag("return_lse", return_lse)
+    scale = checks.checked_scale(scale, head_dim)
+
+    dims = (("head_dim", head_dim), ("block_size", block_size))
+    features = OP.features_used(q.shape[2] != k.shape[2], return_lse)
+    forward = resolve(OP.name, (q, k, v), dims, features, backend)
+    lists = [x for x in (indices, counts, block_lengths) if x is not None]
+    return _Plan(
+        block_sparse_reference.forward if indices.numel() == 0 or k.numel() == 0 else forward,
+        block_size,
+        scale,
+        checks_contents=not torch.compiler.is_compiling() and _settings.switch("ATTN_CHECK"),
+        converts_lists=any(x.dtype != torch.int32 or x.stride(-1) != 1 for x in lists),
+    )
+
+
 @overload
 def block_sparse_attention(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None = ..., *, block_size: int = ...,
@@ -123,22 +157,12 @@ def block_sparse_attention(
     Returns:
         [B, Sq, H, D] in q's dtype. A query that sees nothing gives 0, with an lse of -inf.
     """
-    q, k, v = checks.checked_qkv(q, k, v)
-    if not checks.is_int(block_size) or block_size not in BLOCK_SIZES:
-        raise ValueError(f"block_size is {block_size!r}; it takes {one_of(BLOCK_SIZES)}")
-    _, _, heads, head_dim = q.shape
-    head_dim, block_size = operator.index(head_dim), operator.index(block_size)
-    _check_lists(q, k, indices, counts, block_lengths, block_size)
-    checks.check_flag("return_lse", return_lse)
-    scale = checks.checked_scale(scale, head_dim)
-    if not torch.compiler.is_compiling() and _settings.switch("ATTN_CHECK"):
-        _check_contents(k, indices, counts, block_lengths, block_size)
-
-    dims = (("head_dim", head_dim), ("block_size", block_size))
-    forward = resolve(OP.name, (q, k, v), dims, ("gqa",) if heads != k.shape[2] else (), backend)
-    if indices.numel() == 0 or k.numel() == 0:
-        forward = block_sparse_reference.forward
-    counts = None if counts is None else _as_int32(counts)
-    block_lengths = None if block_lengths is None else _as_int32(block_lengths)
-    out, lse = forward(q, k, v, _as_int32(indices), counts, block_lengths, block_size, scale)
+    q, k, v = checks.autocast_qkv(q, k, v)
+    plan = planned(_plan, (q, k, v, indices, counts, block_lengths), (block_size, scale, return_lse, backend))
+    if plan.checks_contents:
+        _check_contents(k, indices, counts, block_lengths, plan.block_size)
+    if plan.converts_lists:
+        indices = _as_int32(indices)
+        counts, block_lengths = (None if x is None else _as_int32(x) for x in (counts, block_lengths))
+    out, lse = plan.forward(q, k, v, indices, counts, block_lengths, plan.block_size, plan.scale, return_lse)
     return (out, lse) if return_lse else out

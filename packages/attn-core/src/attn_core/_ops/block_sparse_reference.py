@@ -82,7 +82,7 @@ def _backward(
 @forward_op("attn_core::block_sparse_reference", backward=_backward)
 def forward(
     q: Tensor, k: Tensor, v: Tensor,
-    indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float,
+    indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float, with_lse: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, lse = softmax.nothing_seen(q, v)
     if indices.numel() and k.numel():

@@ -9,6 +9,7 @@ from torch import Tensor
 from attn_core._errors import one_of, short_name
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_AUTOCAST_DEVICES = ("cuda", "cpu", "mps", "xpu")
 
 
 def is_int(value: object) -> bool:
@@ -45,16 +46,25 @@ def check_activation(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], 
 
 def autocast(value: Tensor) -> Tensor:
     """Under autocast, cast as PyTorch's own attention does."""
-    if isinstance(value, Tensor) and value.dtype in FLOATS[:3]:
-        device_type = value.device.type
-        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-            return value.to(torch.get_autocast_dtype(device_type))
+    if is_autocast(value) and value.dtype in FLOATS[:3]:
+        return value.to(torch.get_autocast_dtype(value.device.type))
     return value
 
 
-def checked_qkv(q: Tensor, k: Tensor, v: Tensor, *, any_value_dim: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    if torch._C._is_any_autocast_enabled():
-        q, k, v = autocast(q), autocast(k), autocast(v)
+def is_autocast(value: object) -> bool:
+    # torch.amp.is_autocast_available would be more general, but torch.compile cannot trace it in 2.11.
+    return (
+        isinstance(value, Tensor)
+        and value.device.type in _AUTOCAST_DEVICES
+        and torch.is_autocast_enabled(value.device.type)
+    )
+
+
+def autocast_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return (autocast(q), autocast(k), autocast(v)) if torch._C._is_any_autocast_enabled() else (q, k, v)
+
+
+def check_qkv(q: Tensor, k: Tensor, v: Tensor, *, any_value_dim: bool = False) -> None:
     check_activation("q", q, FLOATS, None)
     dtypes, device = (q.dtype,), q.device
     check_activation("k", k, dtypes, device)
@@ -74,7 +84,6 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor, *, any_value_dim: bool = False)
         raise ValueError(f"v has shape {tuple(v_shape)}; it takes k's, [{batch}, {keys}, {kv_heads}, {last}]")
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise ValueError(f"k and v have {kv_heads} heads; that must divide q's {heads} heads")
-    return q, k, v
 
 
 def checked_scale(scale: float | None, head_dim: int) -> float:

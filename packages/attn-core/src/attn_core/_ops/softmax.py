@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attn_core._ops.checks import is_autocast
+
 CHUNK_ELEMENTS = 2**22
 
 
@@ -21,7 +23,7 @@ def working_dtype(x: Tensor) -> torch.dtype:
 
 def full_precision(x: Tensor) -> contextlib.AbstractContextManager[object]:
     """Keeps autocast from narrowing the products on x's device."""
-    if torch.amp.is_autocast_available(x.device.type):
+    if is_autocast(x):
         return torch.autocast(x.device.type, enabled=False)
     return contextlib.nullcontext()
 

@@ -6,10 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attn_core._custom_ops import empty_results
 from attn_core.plugin import forward_op, load_image
 from attn_vsa.backends.layout import aligned
-from attn_vsa.backends.sm90_schedule import schedule
+from attn_vsa.backends.sm90_schedule import Schedule, schedule
 from attn_vsa.backends.triton import backward
 
 # Beyond this many items an SM, they are dealt from a counter. That evens out uneven lists, and keeps
@@ -17,21 +16,24 @@ from attn_vsa.backends.triton import backward
 _STATIC_WAVES = 3
 
 
-@functools.cache
-def _kernel(device: torch.device) -> tuple[Callable[..., None], int]:
-    return load_image("attn_vsa", device).forward, torch.cuda.get_device_properties(device).multi_processor_count
+@functools.lru_cache(maxsize=1024)
+def _launcher(device: torch.device, flat_heads: int, queries: int) -> tuple[Callable[..., None], Schedule, bool]:
+    """The image's function, its schedule, and whether that needs a counter."""
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    plan = schedule(flat_heads, queries, multiprocessors)
+    return load_image("attn_vsa", device).forward, plan, plan.items > _STATIC_WAVES * multiprocessors
 
 
 @forward_op("attn_vsa::sm90_forward", backward=backward)
 def forward(
     q: Tensor, k: Tensor, v: Tensor,
-    indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float,
+    indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float, with_lse: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    launch, multiprocessors = _kernel(q.device)
-    batch, queries, heads, _ = q.shape
-    plan = schedule(batch * heads, queries, multiprocessors)
-    next_item = q.new_zeros(1, dtype=torch.int32) if plan.items > _STATIC_WAVES * multiprocessors else None
-    out, lse = empty_results(q, k, v)
+    batch, queries, heads, head_dim = q.shape
+    launch, plan, is_dealt = _launcher(q.device, batch * heads, queries)
+    next_item = q.new_zeros(1, dtype=torch.int32) if is_dealt else None
+    out = q.new_empty(batch, queries, heads, head_dim)
+    lse = q.new_empty(batch, queries, heads, dtype=torch.float32) if with_lse else None
     launch(
         aligned(q),
         aligned(k),
@@ -46,4 +48,4 @@ def forward(
         scale,
         *plan,
     )
-    return out, lse
+    return out, out if lse is None else lse

@@ -1,6 +1,5 @@
 """Cuts the query tiles into work items for the persistent Hopper kernel."""
 
-import functools
 from typing import NamedTuple
 
 TILE = 64
@@ -17,7 +16,6 @@ class Schedule(NamedTuple):
     tail_start: int
 
 
-@functools.lru_cache(maxsize=1024)
 def schedule(flat_heads: int, q_length: int, multiprocessors: int) -> Schedule:
     """Use items of three tiles, which share the most loads, and narrower ones to fill the last wave.
 

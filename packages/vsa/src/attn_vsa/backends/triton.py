@@ -63,7 +63,7 @@ def backward(
 @forward_op("attn_vsa::triton_forward", backward=backward)
 def forward(
     q: Tensor, k: Tensor, v: Tensor,
-    indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float,
+    indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float, with_lse: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     from attn_vsa.backends.triton_kernels import forward as kernels
     from attn_vsa.backends.triton_kernels import tuning

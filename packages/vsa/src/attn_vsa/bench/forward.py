@@ -22,8 +22,7 @@ _RAGGED = [
 ]
 _OTHER = [
     Shape(heads=8, tokens=32768, topk=8192 // block_size, block_size=block_size, head_dim=head_dim)
-    for head_dim in (128, 64)
-    for block_size in (64, 128, 256)
+    for block_size, head_dim in ((128, 128), (256, 128), (64, 64), (128, 64), (256, 64))
 ]
 _ON_A_CPU = [Shape(heads=2, tokens=tokens, topk=tokens // 256) for tokens in (512, 1024)]
 _TINY = Shape(heads=1, tokens=128, topk=2)
@@ -76,7 +75,11 @@ def portable(device: torch.device) -> Suite:
 
 
 def other_shapes(device: torch.device) -> Suite:
-    return _suite(_OTHER, device, {}) if device.type == "cuda" else _NEEDS_GPU
+    if device.type != "cuda":
+        return _NEEDS_GPU
+    rivals, note = _best_fastvideo(device)
+    races = [partial(_race, shape, device, rivals if shape.block_size == 64 else {}, None) for shape in _OTHER]
+    return Suite(races=races, notes=[note])
 
 
 def host_time(device: torch.device) -> Suite:

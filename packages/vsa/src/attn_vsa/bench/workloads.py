@@ -58,7 +58,7 @@ class Workload:
     def label(self) -> str:
         shape = self.shape
         parts = [
-            f"{shape.heads} heads",
+            f"H {shape.heads}",
             f"grid {'x'.join(map(str, shape.grid))}" if shape.grid else f"S {shape.tokens}",
         ]
         parts.append(f"{shape.topk / self.blocks:.0%}")

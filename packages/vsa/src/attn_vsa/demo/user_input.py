@@ -53,4 +53,6 @@ def read_qkv(path: Path, grid: Triple) -> tuple[Tensor, Tensor, Tensor]:
                 found.append(_tokens_first(matches[0], file.get_tensor(matches[0]), grid))
     except SafetensorError as error:
         raise ValueError(f"input {path} cannot be read ({error}); it takes a safetensors file") from None
-    return checks.checked_qkv(*found)
+    q, k, v = found
+    checks.check_qkv(q, k, v)
+    return q, k, v

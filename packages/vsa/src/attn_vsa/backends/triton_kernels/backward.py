@@ -7,7 +7,16 @@ first would round it again, which large scores turn into large errors.
 import triton.language as tl
 
 from attn_vsa.backends.triton_kernels.tiles import (
-    Float, Int, Ptr, flat_rows, kernel, list_length, load_tile, locate, store_tile, valid_keys,
+    Float,
+    Int,
+    Ptr,
+    flat_rows,
+    kernel,
+    list_length,
+    load_tile,
+    locate,
+    store_tile,
+    valid_keys,
 )  # fmt: skip
 
 
