@@ -1,7 +1,7 @@
 # make demo               run Video Sparse Attention
 # make test               every check that needs no GPU
 # make test PKG=vsa       one package (a folder of packages/), with only core beside it
-# make test-gpu           the GPU tests, then the kernels under compute-sanitizer
+# make test-gpu           the GPU tests, compute-sanitizer included
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -20,7 +20,7 @@ test-env:
 test: test-env
 	$(BIN)/ruff check $(if $(PKG),$(PACKAGES),.)
 	$(BIN)/ruff format --check $(if $(PKG),$(PACKAGES),.)
-	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) $(if $(PKG),,tools $(wildcard docs/example-plugin/*.py))
+	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) $(if $(PKG),,tools docs/example-plugin/attn_example.py)
 	$(if $(PKG),,$(BIN)/lint-imports)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 

@@ -8,6 +8,7 @@ With PACKAGE, only it and core are installed. Otherwise all packages are, each i
 import argparse
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -38,6 +39,13 @@ def _install_if_changed(what: str, arguments: list[str], inputs: Iterable[Path],
         stamp.unlink(missing_ok=True)
         _pip("install", *arguments)
         stamp.write_text(digest.hexdigest())
+
+
+def _install_actionlint() -> None:
+    """Its makers publish no wheel. Without micromamba, the one test that needs it is skipped."""
+    prefix = VENV / "conda"
+    if shutil.which("micromamba") and not shutil.which("actionlint") and not (prefix / "bin" / "actionlint").exists():
+        _run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--channel", "conda-forge", "actionlint")
 
 
 def main() -> None:
@@ -71,6 +79,8 @@ def main() -> None:
     if options.test:
         inputs = [ROOT / "constraints.txt", ROOT / "requirements-test.txt"]
         _install_if_changed("test-tools", [*constraints, "--requirement", "requirements-test.txt"], inputs)
+        if options.package is None:
+            _install_actionlint()
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ def valid():
 
 
 SHARED = [
-    ({"q": [1.0]}, "q is a list; it takes a torch.Tensor"),
-    ({"v": None}, "v is a NoneType"),
+    ({"q": [1.0]}, "q has type list; it takes a torch.Tensor"),
+    ({"v": None}, "v has type NoneType"),
     ({"q": tokens(dtype=torch.int64)}, "q has dtype int64; it takes bfloat16, float16, float32 or float64"),
     ({"k": tokens(dtype=torch.float16)}, "k has dtype float16; it takes float32"),
     ({"v": tokens(device="meta")}, "v is on device meta; it must be on q's device, cpu"),
@@ -52,7 +52,7 @@ SHARED = [
         ({"indices": ints(4, 2, 1)}, r"indices has shape \(4, 2, 1\)"),
         ({"indices": ints(1, 4, 2, 1, device="meta")}, "indices is on device meta"),
         ({"counts": ints(1, 4)}, r"counts has shape \(1, 4\); it takes .* \(1, 4, 2\)"),
-        ({"counts": 1}, "counts is a int"),
+        ({"counts": 1}, "counts has type int"),
         ({"block_lengths": ints(3)}, r"block_lengths has shape \(3,\); it takes \(2,\)"),
     ],
 )

@@ -40,7 +40,7 @@ def test_plugins_load_in_name_order_without_their_kernels(found):
     [
         ("import no_such_module", "fails to import: ModuleNotFoundError"),
         ("raise SystemExit(3)", "fails to import: SystemExit"),
-        ("PLUGIN = 7", "points at a int"),
+        ("PLUGIN = 7", "points at an object of type int"),
         (plugin("bad", version=2), "targets core API version 2; this attn-core has 1"),
         (plugin("reference"), "declares reference for attention, which exists already"),
         (plugin("bad", more="demos=['demo']"), "lists 'demo' where it takes Command objects"),

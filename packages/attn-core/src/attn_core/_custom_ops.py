@@ -58,11 +58,10 @@ def backward_op(name: str) -> Callable[[Backward], Backward]:
 
 
 def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
-    """Whether anything records or transforms the call. If not, skipping the dispatcher saves most host time."""
+    """Whether anything traces or transforms the call. If not, skipping the dispatcher saves most host time."""
     q, k, v = args[:3]
     return bool(
         torch.compiler.is_compiling()
-        or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
         or not (type(q) is type(k) is type(v) is Tensor)
         or q.is_meta
         or torch.overrides.has_torch_function(args)
@@ -89,8 +88,21 @@ def forward_op(name: str, *, backward: Backward) -> Callable[[Forward], Forward]
         op = _define(name, kernel, empty_results)
         torch.library.register_autograd(name, differentiate, setup_context=save)
 
+        class Attention(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+                output = _on_own_device(kernel, *args)
+                save(ctx, args, output)
+                return output
+
+            backward = staticmethod(differentiate)
+
         def call(*args: Any) -> tuple[Tensor, Tensor]:
-            return op(*args[:-1], True) if _needs_dispatcher(args) else _on_own_device(kernel, *args)
+            if _needs_dispatcher(args):
+                return op(*args[:-1], True)
+            if torch.is_grad_enabled() and (args[0].requires_grad or args[1].requires_grad or args[2].requires_grad):
+                return Attention.apply(*args[:-1], True)
+            return _on_own_device(kernel, *args)
 
         return call
 

@@ -77,7 +77,9 @@ def _install(registry: Registry, entry: EntryPoint) -> Installed:
     except (Exception, SystemExit) as error:
         return skipped(f"fails to import: {type(error).__name__}: {error}")
     if not isinstance(plugin, Plugin):
-        return skipped(f"points at a {type(plugin).__name__}; its entry point must be an attn_core.plugin.Plugin")
+        return skipped(
+            f"points at an object of type {type(plugin).__name__}; its entry point must be an attn_core.plugin.Plugin"
+        )
     if plugin.api_version != API_VERSION:
         return skipped(f"targets core API version {plugin.api_version!r}; this attn-core has {API_VERSION}")
     try:

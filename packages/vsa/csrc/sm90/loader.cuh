@@ -34,8 +34,10 @@ class Loader {
         });
       } else {
         for_each(batch, [&](Load load) {
+          // Nobody takes this stage, but its barriers keep their phases, and each phase needs a waiter.
           claim(load.ticket, kMembers);
           pipeline_.loaded(kOperand, load.ticket).arrive();
+          pipeline_.loaded(kOperand, load.ticket).wait(load.ticket.place_parity());
         });
       }
       pipeline_.batch_free(number).arrive();

@@ -21,7 +21,7 @@ from attn_core._registry import registry
 def _run_suite(command: Command, device: torch.device, rounds: int) -> SuiteResult:
     suite: Suite = pkgutil.resolve_name(command.target)(device)
     result = SuiteResult(command.name, command.help, list(suite.notes))
-    with progress() as bar, torch.no_grad():
+    with progress() as bar:
         for number, build in enumerate(bar.track(suite.races, description=command.name), start=1):
             try:
                 result.rows.append(run_race(build(), device, rounds))

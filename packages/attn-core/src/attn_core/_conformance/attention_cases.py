@@ -22,7 +22,7 @@ def _problem(
     value_dim: int | None = None,
     **options: Any,
 ) -> Problem:
-    heads = 4
+    heads, gain = 4, inputs.gain(gain)
     q, k, v = inputs.qkv(batch, queries, keys, heads, kv_heads)
     if value_dim:
         v = inputs.normal(batch, keys, kv_heads, value_dim)

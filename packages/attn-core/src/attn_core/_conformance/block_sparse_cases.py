@@ -55,7 +55,7 @@ def _problem(
     row_counts = torch.tensor(counts)[row_numbers % len(counts)] if counts else None
     seen = _times_seen(indices, row_counts, lengths, queries, keys, size).to(inputs.device)
 
-    q, k, v = inputs.qkv(batch, queries, keys, heads, kv_heads)
+    (q, k, v), gain = inputs.qkv(batch, queries, keys, heads, kv_heads), inputs.gain(gain)
     unseen = ~seen.unflatten(1, (kv_heads, -1)).flatten(2, 3).bool().any(2).transpose(1, 2)[..., None]
     k, v = (x.masked_fill(unseen, torch.nan) for x in (k * gain, v))
     integers = {"indices": indices, "counts": row_counts, "block_lengths": torch.tensor(lengths) if lengths else None}

@@ -21,6 +21,10 @@ class Inputs:
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
 
+    def gain(self, wanted: float) -> float:
+        """A factor for q and k. At 16, lse nears 1000, whose fp32 rounding is too coarse for fp32 gradients."""
+        return min(wanted, 4) if self.dtype == torch.float32 else wanted
+
     def qkv(self, batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> list[Tensor]:
         shapes = [(queries, heads), (keys, kv_heads), (keys, kv_heads)]
         return [self.normal(batch, *shape, self.dims["head_dim"]) for shape in shapes]

@@ -152,7 +152,8 @@ def run_case(case: Case, device: torch.device) -> None:
         got = _results(call(backend), problem.qkv, grad_out)
         with torch.no_grad():  # inference may take another path
             inferred = problem.function(*problem.qkv, **problem.options, backend=backend)
-        exact = _results(call(REFERENCE), [x.float() for x in problem.qkv], grad_out)
+        wider = torch.float64 if case.dtype == torch.float32 else torch.float32
+        exact = _results(call(REFERENCE), [x.to(wider) for x in problem.qkv], grad_out)
     plain = _results(problem.plain, problem.qkv, grad_out)
 
     if with_lse:

@@ -27,7 +27,7 @@ def check_flag(name: str, value: object) -> None:
 
 def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; it takes a torch.Tensor")
+        raise TypeError(f"{name} has type {type(value).__name__}; it takes a torch.Tensor")
     if value.dtype not in dtypes:
         raise ValueError(f"{name} has dtype {short_name(value.dtype)}; it takes {one_of(dtypes)}")
     if device is not None and value.device != device:

@@ -25,7 +25,7 @@ _OTHER = [
     for block_size, head_dim in ((128, 128), (256, 128), (64, 64), (128, 64), (256, 64))
 ]
 _ON_A_CPU = [Shape(heads=2, tokens=tokens, topk=tokens // 256) for tokens in (512, 1024)]
-_TINY = Shape(heads=1, tokens=128, topk=2)
+_TINY = [Shape(heads=1, tokens=128, topk=2, requires_grad=requires_grad) for requires_grad in (False, True)]
 _NEEDS_GPU = Suite(notes=["It needs a GPU."])
 
 
@@ -36,8 +36,8 @@ def _race(shape: Shape, device: torch.device, rivals: Mapping[str, peers.Peer], 
         label=workload.label,
         contenders={**ours, **{name: prepare(workload) for name, prepare in rivals.items()}},
         error=lambda name, out: workload.error(out if name in ours else out.transpose(1, 2)),
-        flops=0 if shape is _TINY else workload.flops,
-        host_time=shape is _TINY,
+        flops=0 if shape in _TINY else workload.flops,
+        host_time=shape in _TINY,
     )
 
 
@@ -68,7 +68,7 @@ def ragged(device: torch.device) -> Suite:
 def portable(device: torch.device) -> Suite:
     if device.type != "cuda":
         return _NEEDS_GPU
-    explanation = explain(Workload(_TINY, device).run, "vsa.triton")
+    explanation = explain(Workload(_TINY[0], device).run, "vsa.triton")
     if not explanation.selected:
         return Suite(notes=[str(explanation)])
     return _suite(_FULL_BLOCKS, device, *peers.fastvideo("triton", device), backend="vsa.triton")
@@ -86,4 +86,4 @@ def host_time(device: torch.device) -> Suite:
     if device.type != "cuda":
         return _NEEDS_GPU
     rivals, note = _best_fastvideo(device)
-    return _suite([_TINY], device, {**rivals, "sdpa": peers.sdpa}, note)
+    return _suite(_TINY, device, {**rivals, "sdpa": peers.sdpa}, note)

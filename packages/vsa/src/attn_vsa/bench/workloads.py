@@ -21,6 +21,7 @@ class Shape:
     """Neighbouring query blocks have half of their lists in common; otherwise lists are independent."""
     block_size: int = 64
     head_dim: int = 128
+    requires_grad: bool = False
 
 
 class Workload:
@@ -38,6 +39,7 @@ class Workload:
         self.q, self.k, self.v = (
             torch.randn(size, generator=self._generator, device=device, dtype=torch.bfloat16) for _ in range(3)
         )
+        self.q.requires_grad_(shape.requires_grad)
         self.indices = self._draw_lists().sort().values.int()[None]
         self.counts = self.indices.new_full(self.indices.shape[:3], shape.topk)
 
@@ -64,7 +66,7 @@ class Workload:
         parts.append(f"{shape.topk / self.blocks:.0%}")
         if (shape.block_size, shape.head_dim) != (64, 128):
             parts.append(f"block {shape.block_size}, D {shape.head_dim}")
-        return ", ".join(parts + ["half shared"] * shape.half_shared)
+        return ", ".join(parts + ["half shared"] * shape.half_shared + ["recording gradients"] * shape.requires_grad)
 
     @property
     def flops(self) -> float:
@@ -77,6 +79,7 @@ class Workload:
             block_size=self.shape.block_size, block_lengths=self.block_lengths, backend=backend,
         )  # fmt: skip
 
+    @torch.no_grad()
     def error(self, out: Tensor) -> float:
         """Against the fp32 reference on 8 query blocks of every head. All of `out` must be finite."""
         size = self.shape.block_size

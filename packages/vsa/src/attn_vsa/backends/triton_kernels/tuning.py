@@ -26,7 +26,9 @@ def _config(x: torch.Tensor, block_size: int, rows: int, keys: int, warps: int =
 
 def forward(q: torch.Tensor, block_size: int) -> Config:
     rows = min(block_size, 128)
-    return _config(q, block_size, rows=rows, keys=32 if _cramped(q) else 64, warps=rows // 16)
+    config = _config(q, block_size, rows=rows, keys=32 if _cramped(q) else 64, warps=rows // 16)
+    # Unless told that it may use them all, Blackwell's assembler spills a register to fit one more CTA.
+    return config | {"maxnreg": 255} if capability(q.device) >= (10, 0) else config
 
 
 def query_gradient(q: torch.Tensor, block_size: int) -> Config:

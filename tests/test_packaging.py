@@ -1,0 +1,144 @@
+"""The contracts of the built packages, installed outside the checkout."""
+
+import hashlib
+import json
+import re
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+import release
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="images are built on Linux")
+
+
+@pytest.fixture(scope="module")
+def dist(checkout, run, tmp_path_factory):
+    """A release built as on a machine with neither a CUDA toolkit nor the submodules."""
+    out = tmp_path_factory.mktemp("dist")
+    archs = "8.0;9.0" if sys.platform == "linux" else "none"
+    run(sys.executable, "tools/release.py", "--out", out, cwd=checkout, TORCH_CUDA_ARCH_LIST=archs, CUDA_HOME="wheels")
+    return out
+
+
+def names_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.namelist()
+
+
+def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
+    found = sorted((path.name.partition("-")[0], path.suffix) for path in dist.iterdir())
+    assert found == [(name, suffix) for name in ("attn_core", "attn_kernels", "attn_vsa") for suffix in (".gz", ".whl")]
+    assert sorted(release.requirements_of(next(dist.glob("attn_kernels*.whl")))) == [
+        "attn-core~=0.1.0",
+        "attn-vsa~=0.1.0; extra == 'all'",
+        "attn-vsa~=0.1.0; extra == 'vsa'",
+    ]
+    with tarfile.open(next(dist.glob("attn_vsa*.tar.gz"))) as sdist:
+        assert not [name for name in sdist.getnames() if "_images/" in name]
+
+
+@linux_only
+def test_a_wheel_holds_the_listed_images_and_their_notices(dist):
+    (path,) = dist.glob("attn_vsa-*-py3-none-linux_*.whl")
+    with zipfile.ZipFile(path) as wheel:
+        assert [name for name in wheel.namelist() if name.endswith(".so")] == ["attn_vsa/_images/sm_90a.so"]
+        image = wheel.read("attn_vsa/_images/sm_90a.so")
+        (entry,) = json.loads(wheel.read("attn_vsa/_images/manifest.json"))["images"]
+        assert (entry["target"], entry["sha256"]) == ("sm_90a", hashlib.sha256(image).hexdigest())
+        assert b"BSD-3-Clause" in wheel.read("attn_vsa/_images/licenses/cutlass/LICENSE.txt")
+        assert b"Apache License" in wheel.read("attn_vsa/_images/licenses/tvm-ffi/LICENSE")
+        assert b"NVIDIA" in wheel.read("attn_vsa/_images/licenses/cuda/License.txt")
+    assert not re.search(rb"lib(torch|c10|python|cudart\.so|nvrtc)", image)
+
+
+def test_no_wheel_holds_headers_or_requires_a_compiler(dist):
+    for wheel in dist.glob("*.whl"):
+        assert not [name for name in names_in(wheel) if Path(name).suffix in (".h", ".hpp", ".cuh", ".cu", ".inl")]
+        required = [Requirement(each).name for each in release.requirements_of(wheel)]
+        assert not [name for name in required if re.search("nvidia|cuda|ninja|triton|cutlass|deepgemm", name)]
+
+
+@pytest.mark.parametrize("archs", ["none", "8.6"])
+def test_a_list_without_a_tuned_target_gives_a_pure_wheel(checkout, run, tmp_path, archs):
+    stale = checkout / "packages/vsa/src/attn_vsa/_images/sm_90a.so"
+    stale.parent.mkdir(exist_ok=True)
+    stale.write_bytes(b"left by an editable install")
+    log = run(
+        sys.executable, "-m", "build", "-w", "-o", tmp_path, "packages/vsa", cwd=checkout, TORCH_CUDA_ARCH_LIST=archs
+    )
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    assert not [name for name in names_in(wheel) if "_images" in name]
+    assert "nvidia" not in log
+
+
+def test_a_malformed_arch_list_stops_the_build(checkout, run, tmp_path):
+    command = (sys.executable, "-m", "build", "--no-isolation", "-w", "-o", tmp_path, "packages/vsa")
+    log = run(*command, cwd=checkout, status=1, TORCH_CUDA_ARCH_LIST="90a")
+    assert "error: TORCH_CUDA_ARCH_LIST is '90a'" in log
+    assert "Traceback" not in log
+
+
+def test_a_release_refuses_a_local_path(checkout, run, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "-w", "-o", tmp_path, cwd=checkout)
+    with pytest.raises(SystemExit, match="requires 'attn-core @ file://"):
+        release.check(next(tmp_path.glob("*.whl")))
+
+
+QUIET_PROGRAM = """
+import sys, torch
+started = []
+spawning = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
+sys.addaudithook(lambda event, args: event in spawning and started.append(args))
+import attn_core, attn_vsa
+x = torch.ones(1, 64, 1, 64, requires_grad=True)
+attn_vsa.video_sparse_attention(x, x, x, grid=(4, 4, 4), topk=1).sum().backward()
+imported = [name for name in ("triton", "tvm_ffi") if name in sys.modules]
+print(started, imported, "_images" in open("/proc/self/maps").read())
+"""
+LOADING_PROGRAM = """
+from attn_core import _images
+from attn_core._device import Device
+print(callable(_images.load("attn_vsa", Device("cuda", (9, 0))).forward))
+"""
+
+
+def test_installed_from_a_folder_of_wheels(dist, venv):
+    venv.install("--no-index", "--find-links", dist, "attn-kernels[all]")
+    assert "backend  reference" in venv.run("attn", "demo")
+    if sys.platform != "linux":
+        return
+    assert venv.run("python", "-c", QUIET_PROGRAM, ATTN_AOT_ONLY="1").strip() == "[] [] False"
+    assert venv.run("python", "-c", LOADING_PROGRAM).strip() == "True"
+
+    assert re.search(r"sm_90a +intact", venv.run("attn", "doctor"))
+    next(venv.folder.rglob("sm_90a.so")).write_bytes(b"damaged")
+    assert "sm_90a.so is corrupt" in venv.run("attn", "doctor", status=1)
+    assert "backend  reference" in venv.run("attn", "demo", "--grid", "4,8,8")
+
+
+def test_installed_twice_from_a_git_url_with_extras(checkout, venv):
+    for _ in range(2):
+        venv.install(f"attn-kernels[vsa] @ git+file://localhost{checkout}")
+    assert "backend  reference" in venv.run("attn", "demo")
+    assert "#subdirectory=packages/vsa" in venv.run("python", "-m", "pip", "freeze")
+
+
+def test_installed_from_one_git_url_per_package(checkout, venv):
+    url = f"git+file://localhost{checkout}#subdirectory=packages"
+    venv.install(f"attn-core @ {url}/attn-core")
+    assert "no installed plugin has a demo" in venv.run("attn", "demo", status=1)
+    venv.install(f"attn-vsa @ {url}/vsa")
+    assert "backend  reference" in venv.run("attn", "demo", "--grid", "4,8,8")
+
+
+def test_the_manuals_plugin_installs_is_chosen_and_conforms(checkout, dist, venv):
+    example = checkout / "docs/example-plugin"
+    venv.install("--find-links", dist, example)
+    assert json.loads(venv.run("attn", "explain", "--json"))["selected"] == "example.sdpa"
+    summary = venv.run("python", "-m", "pytest", "-q", "-c", example / "pyproject.toml", example / "test_example.py")
+    assert re.search(r"\b48 passed, 60 skipped", summary)

@@ -1,0 +1,66 @@
+"""The docs, the workflow and the submodules agree with the code."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import support_table
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+
+
+def test_the_support_table_is_current():
+    readme = (ROOT / "README.md").read_text()
+    assert "`vsa.sm90`" in readme
+    assert support_table.with_current_table(readme) == readme, "run tools/support_table.py"
+
+
+@pytest.mark.parametrize("page", ["README.md", "packages/attn-core/README.md", "packages/vsa/README.md"])
+def test_the_examples_run(page, run, tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert "reference" in run(sys.executable, "-c", example, cwd=tmp_path)
+
+
+def test_the_manual_shows_the_whole_example_plugin_in_under_40_lines():
+    files = [
+        (ROOT / "docs/example-plugin" / name).read_text()
+        for name in ("pyproject.toml", "attn_example.py", "test_example.py")
+    ]
+    manual = (ROOT / "docs/plugins.md").read_text()
+    assert all(text in manual for text in files)
+    assert sum(text.count("\n") for text in files) < 40
+
+
+def test_links_lead_somewhere():
+    links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert links
+    assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
+
+
+def test_core_names_no_plugin():
+    sources = list((ROOT / "packages/attn-core/src").rglob("*.py"))
+    assert [path.name for path in sources if re.search("vsa", path.read_text(), re.IGNORECASE)] == []
+
+
+def test_the_workflow_has_a_job_per_package():
+    (listed,) = re.findall(r"package: \[(.*)\]", (ROOT / ".github/workflows/test.yml").read_text())
+    assert listed.split(", ") == sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+
+
+def test_the_workflow_passes_actionlint(run):
+    actionlint = shutil.which("actionlint") or shutil.which("actionlint", path=ROOT / ".venv/conda/bin")
+    if not actionlint:
+        pytest.skip("actionlint is not installed; `make test` fetches it if micromamba is")
+    assert run(actionlint, *ROOT.glob(".github/workflows/*.yml"), cwd=ROOT) == ""
+
+
+def test_submodules_are_pinned_and_not_fetched_by_default(run):
+    assert run("git", "ls-files", "--stage", "third_party", cwd=ROOT).split()[1::4] == [
+        "59b61c606fe7aa4d33e60d3e6352cbfde98361c3",
+        "a6b593d2826719dcf4892609af7b84ee23aaf32a",
+    ]
+    assert run("git", "config", "-f", ".gitmodules", "--get-regexp", "update", cwd=ROOT).split()[1::2] == ["none"] * 2
