@@ -41,7 +41,8 @@ PLUGIN = Plugin(
 
 @pytest.fixture
 def attn(distribution, tmp_path):
-    environment = {**os.environ, "PYTHONPATH": str(distribution("stand_in", PLUGIN)), "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(filter(None, [str(distribution("stand_in", PLUGIN)), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
 
     def run(*arguments, status=0):
         command = [sys.executable, "-m", "attn_core", *map(str, arguments)]

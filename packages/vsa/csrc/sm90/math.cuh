@@ -21,7 +21,8 @@ class Math {
     Ticket ticket = or_next_batch(read_ticket());
     while (ticket.content() != kStop) {
       const Item& item = pipeline_.batch(batch_).item;
-      const int flat_tile = (item.batch * p_.heads.divisor + item.head) * p_.q_tiles.divisor + item.first_tile + member_;
+      const int flat_head = item.batch * p_.heads.divisor + item.head;
+      const int flat_tile = flat_head * p_.q_tiles.divisor + item.first_tile + member_;
       read_query(ticket);
       result_.reset();
       ticket = read_ticket();
@@ -56,10 +57,14 @@ class Math {
     return ticket;
   }
 
-  __device__ void wait(Operand operand, Ticket ticket) { pipeline_.loaded(operand, ticket).wait(ticket.place_parity()); }
+  __device__ void wait(Operand operand, Ticket ticket) {
+    pipeline_.loaded(operand, ticket).wait(ticket.place_parity());
+  }
 
   // After a product has completed, one lane can speak for its warp.
-  __device__ void release(Operand operand, Ticket ticket) { pipeline_.free(operand, ticket).arrive_if(lane_id() == 0, 32); }
+  __device__ void release(Operand operand, Ticket ticket) {
+    pipeline_.free(operand, ticket).arrive_if(lane_id() == 0, 32);
+  }
 
   __device__ void read_query(Ticket ticket) {
     const int row = threadIdx.x % 128 / 32 * 16 + lane_id() % 16;
@@ -120,8 +125,9 @@ class Math {
     }
     cute::warpgroup_commit_batch();
     // Only a test: the next tile may be unable to load until this one's V stage is released.
-    next_is_loaded_and_full =
-        !kMasked && __all_sync(kWholeWarp, pipeline_.loaded(kKeys, next).test(next.place_parity())) && next.content() == kTile;
+    next_is_loaded_and_full = !kMasked &&
+                              __all_sync(kWholeWarp, pipeline_.loaded(kKeys, next).test(next.place_parity())) &&
+                              next.content() == kTile;
     cute::warpgroup_wait<0>();
     wgmma::pin(result_.out);
     release(kValues, ticket);
@@ -130,7 +136,8 @@ class Math {
 
   const ForwardParams& p_;
   Pipeline& pipeline_;
-  Tile<kHeadDim>*k_stages_, *v_stages_;
+  Tile<kHeadDim>* k_stages_;
+  Tile<kHeadDim>* v_stages_;
   int member_;
   uint32_t batch_ = 0;
   const Ticket* cursor_;

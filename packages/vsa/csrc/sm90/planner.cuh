@@ -113,7 +113,8 @@ class Planner {
 #pragma unroll 1
     for (int member = 0; member < s_.item.width; ++member) {
       const int* list = row_of(p_.indices, p_.index_strides, member);
-      const int count = p_.counts ? min(p_.max_count, __ldg(row_of(p_.counts, p_.count_strides, member))) : p_.max_count;
+      const int count =
+          p_.counts ? min(p_.max_count, __ldg(row_of(p_.counts, p_.count_strides, member))) : p_.max_count;
       const auto entry = [&](int start) { return start + lane_id() < count ? __ldg(list + start + lane_id()) : -1; };
       int block = entry(0), ahead = entry(32);
 #pragma unroll 1
