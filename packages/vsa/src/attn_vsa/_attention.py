@@ -1,40 +1,58 @@
-"""`video_sparse_attention`: checks, then tiling, the coarse stage, the fine stage and the gate."""
+"""`video_sparse_attention`: its checks, and the way from raster order to blocks and back."""
 
 import math
 import operator
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from attn_core import block_sparse_attention
 from attn_core._errors import one_of
 from attn_core._ops import checks
 from attn_core._ops.block_sparse import BLOCK_SIZES
-from attn_core._ops.softmax import full_precision
 from attn_vsa import _coarse
+from attn_vsa._tiled import tiled_attention
 from attn_vsa._tiling import Tiling, Triple
 
 
-def _checked_triple(name: str, value: Sequence[int], lowest: int) -> Triple:
+def checked_triple(name: str, value: Sequence[int], lowest: int) -> Triple:
     sides = value if isinstance(value, (tuple, list)) else ()
     if len(sides) != 3 or not all(checks.is_int(side) and side >= lowest for side in sides):
         raise ValueError(f"{name} is {value!r}; it takes three ints from {lowest}, (frames, height, width)")
     return int(sides[0]), int(sides[1]), int(sides[2])
 
 
-def checked_geometry(grid: Sequence[int], tile: Sequence[int], tokens: int) -> tuple[Triple, Triple]:
-    grid = _checked_triple("grid", grid, 0)
-    frames, height, width = (operator.index(edge) for edge in _checked_triple("tile", tile, 1))
-    if frames * height * width not in BLOCK_SIZES:
-        raise ValueError(
-            f"tile is {tuple(tile)}, of volume {frames * height * width}; it takes a volume of {one_of(BLOCK_SIZES)}"
-        )
+def checked_tile(name: str, tile: Sequence[int]) -> Triple:
+    frames, height, width = (operator.index(edge) for edge in checked_triple(name, tile, 1))
+    if (volume := frames * height * width) not in BLOCK_SIZES:
+        raise ValueError(f"{name} is {tuple(tile)}, of volume {volume}; it takes a volume of {one_of(BLOCK_SIZES)}")
+    return frames, height, width
+
+
+def checked_grid(grid: Sequence[int], tokens: int) -> Triple:
+    grid = checked_triple("grid", grid, 0)
     if math.prod(grid) != tokens:
         raise ValueError(
             f"grid is {grid}, which holds {math.prod(grid)} tokens; its product must be q's length, {tokens}"
         )
-    return grid, (frames, height, width)
+    return grid
+
+
+def checked_gate(name: str, gate: Tensor, q: Tensor) -> Tensor:
+    gate = checks.autocast(gate)
+    checks.check_activation(name, gate, (q.dtype,), q.device)
+    if gate.shape != q.shape:
+        raise ValueError(f"{name} has shape {tuple(gate.shape)}; it takes q's, {tuple(q.shape)}")
+    return gate
+
+
+def checked_activations(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    q, k, v = checks.autocast_qkv(q, k, v)
+    checks.check_qkv(q, k, v)
+    if k.shape[1] != q.shape[1]:
+        raise ValueError(f"k has shape {tuple(k.shape)}; it must have q's length, {q.shape[1]}")
+    return q, k, v, None if gate is None else checked_gate("gate", gate, q)
 
 
 def checked_topk(sparsity: float | None, topk: int | None, blocks: int) -> int:
@@ -82,33 +100,21 @@ def video_sparse_attention(
     Returns:
         [B, L, H, D] in raster order and q's dtype.
     """
-    q, k, v = checks.autocast_qkv(q, k, v)
-    checks.check_qkv(q, k, v)
-    if k.shape[1] != q.shape[1]:
-        raise ValueError(f"k has shape {tuple(k.shape)}; it must have q's length, {q.shape[1]}")
-    if gate is not None:
-        gate = checks.autocast(gate)
-        checks.check_activation("gate", gate, (q.dtype,), q.device)
-        if gate.shape != q.shape:
-            raise ValueError(f"gate has shape {tuple(gate.shape)}; it takes q's, {tuple(q.shape)}")
+    q, k, v, gate = checked_activations(q, k, v, gate)
     scale = checks.checked_scale(scale, operator.index(q.shape[3]))
-    tiling = Tiling.of(*checked_geometry(grid, tile, q.shape[1]), q.device)
+    tiling = Tiling.of(checked_grid(grid, q.shape[1]), checked_tile("tile", tile), q.device)
     count = checked_topk(sparsity, topk, tiling.block_lengths.shape[0])
 
-    q, k, v = tiling.tile(q), tiling.tile(k), tiling.tile(v)
-    scores = _coarse.block_scores(tiling.means(q), tiling.means(k), scale)
-    out = block_sparse_attention(
-        q,
-        k,
-        v,
-        _coarse.top_blocks(scores, count),
+    out = tiled_attention(
+        tiling.tile(q),
+        tiling.tile(k),
+        tiling.tile(v),
+        q_lengths=tiling.block_lengths,
+        k_lengths=tiling.block_lengths,
         block_size=tiling.block_size,
-        block_lengths=tiling.block_lengths,
+        topk=count,
+        gate=None if gate is None else tiling.tile(gate),
         scale=scale,
         backend=backend,
     )
-    if gate is not None:
-        coarse = _coarse.coarse_output(scores, tiling.means(v)).to(out.dtype)
-        with full_precision(out):
-            out = torch.addcmul(tiling.blocks(out), tiling.blocks(tiling.tile(gate)), coarse[:, :, None]).flatten(1, 2)
     return tiling.untile(out)

@@ -4,12 +4,18 @@ import math
 
 from torch import Tensor
 
-from attn_core._ops.softmax import full_precision
+from attn_core._ops.softmax import full_precision, working_dtype
 
 
 def topk_for(sparsity: float, blocks: int) -> int:
     # Exactly this form, in doubles, is what checkpoints were trained with: 0.7 of 1440 keeps 433.
     return max(1, min(blocks, math.ceil((1 - sparsity) * blocks)))
+
+
+def block_means(tiled: Tensor, lengths: Tensor, block_size: int) -> Tensor:
+    """[B, H, blocks, D] in at least fp32. Padding must be zero; an empty block's mean is 0."""
+    sums = tiled.unflatten(1, (lengths.shape[0], block_size)).sum(2, dtype=working_dtype(tiled))
+    return sums.transpose(1, 2) / lengths.clamp(min=1)[:, None]
 
 
 def _per_query_head(means: Tensor, heads: int) -> Tensor:

@@ -43,12 +43,3 @@ class Tiling:
 
     def untile(self, x: Tensor) -> Tensor:
         return x.index_select(1, self.slots)
-
-    def blocks(self, tiled: Tensor) -> Tensor:
-        """[B, blocks, block_size, H, D]."""
-        return tiled.unflatten(1, (self.block_lengths.shape[0], self.block_size))
-
-    def means(self, tiled: Tensor) -> Tensor:
-        """Each block's mean, [B, H, blocks, D], in at least fp32."""
-        sums = self.blocks(tiled).sum(2, dtype=torch.promote_types(tiled.dtype, torch.float32))
-        return sums.transpose(1, 2) / self.block_lengths[:, None]

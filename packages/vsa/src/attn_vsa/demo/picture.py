@@ -16,7 +16,9 @@ _MOST_FRAMES = 6
 def chosen_tiles(q: Tensor, k: Tensor, grid: Triple, tile: Triple, count: int, token: Triple) -> Tensor:
     """A bool per tile, in the tiles' own grid: those that the token's tile lists, in the first batch and head."""
     tiling = Tiling.of(grid, tile, q.device)
-    q_means, k_means = (tiling.means(tiling.tile(x[:1, :, :1])) for x in (q, k))
+    q_means, k_means = (
+        _coarse.block_means(tiling.tile(x[:1, :, :1]), tiling.block_lengths, tiling.block_size) for x in (q, k)
+    )
     block = tiling.slots.view(grid)[token] // tiling.block_size
     listed = _coarse.top_blocks(_coarse.block_scores(q_means, k_means, q.shape[3] ** -0.5), count)[0, 0, block]
     chosen = torch.zeros(len(tiling.block_lengths), dtype=torch.bool)

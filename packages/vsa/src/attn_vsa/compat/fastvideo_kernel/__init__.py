@@ -1,0 +1,50 @@
+"""The Video Sparse Attention part of `fastvideo_kernel` 0.3. See docs/fastvideo.md."""
+
+from attn_core import _stand_in
+from attn_vsa.compat.fastvideo_kernel.block_sparse_attn import block_sparse_attn, block_sparse_attn_from_indices
+from attn_vsa.compat.fastvideo_kernel.block_sparse_attn_varlen import block_sparse_attn_varlen
+from attn_vsa.compat.fastvideo_kernel.ops import video_sparse_attn, video_sparse_attn_bshd
+from attn_vsa.compat.fastvideo_kernel.vsa_utils import (
+    VSA_TILE_SIZE,
+    build_vsa_metadata,
+    construct_variable_block_sizes,
+    get_non_pad_index,
+    get_reverse_tile_partition_indices,
+    get_tile_partition_indices,
+)
+
+__all__ = [
+    "VSA_TILE_SIZE",
+    "block_sparse_attn",
+    "block_sparse_attn_from_indices",
+    "block_sparse_attn_varlen",
+    "build_vsa_metadata",
+    "construct_variable_block_sizes",
+    "get_non_pad_index",
+    "get_reverse_tile_partition_indices",
+    "get_tile_partition_indices",
+    "install",
+    "video_sparse_attn",
+    "video_sparse_attn_bshd",
+]
+
+_SUBMODULES = (
+    "block_sparse_attn",
+    "block_sparse_attn_256",
+    "block_sparse_attn_bwd_sm100a",
+    "block_sparse_attn_sm100a",
+    "block_sparse_attn_varlen",
+    "ops",
+    "triton_kernels",
+    "triton_kernels.fused_compress_topk",
+    "triton_kernels.index",
+    "vsa_utils",
+)
+
+
+def install() -> None:
+    """Make `import fastvideo_kernel` give these functions in this process. Call it before importing FastVideo.
+
+    If the real package is installed, its other functions keep working.
+    """
+    _stand_in.install("fastvideo_kernel", __name__, _SUBMODULES)
