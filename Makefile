@@ -20,7 +20,7 @@ test-env:
 test: test-env
 	$(BIN)/ruff check $(if $(PKG),$(PACKAGES),.)
 	$(BIN)/ruff format --check $(if $(PKG),$(PACKAGES),.)
-	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) $(if $(PKG),,tools docs/example-plugin/attn_example.py)
+	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) $(wildcard $(addsuffix /examples,$(PACKAGES))) $(if $(PKG),,tools docs/example-plugin/attn_example.py)
 	$(if $(PKG),,$(BIN)/lint-imports)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 

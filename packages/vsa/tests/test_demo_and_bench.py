@@ -40,6 +40,12 @@ def test_the_demo_reports_and_draws(attn, tmp_path):
     assert (tmp_path / "attn-results/vsa.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_denoising_demo(attn):
+    pytest.importorskip("diffusers")
+    assert error_in(attn("demo", "wan", "--sparsity", 0, "--steps", 1)) == 0
+    assert error_in(attn("demo", "wan", "--steps", 2)) > 0
+
+
 def test_the_drawn_tiles_follow_the_moving_disc():
     grid = (21, 30, 52)
     q, k, _ = clip.moving_clip(grid, 1, 64, CPU)

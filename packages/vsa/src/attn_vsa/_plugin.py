@@ -42,7 +42,10 @@ SM90 = Implementation(
 PLUGIN = Plugin(
     api_version=1,
     implementations=(SM90, TRITON),
-    demos=(Command(name="vsa", target="attn_vsa.demo.command:demo", help="VSA on a moving clip", priority=100),),
+    demos=(
+        Command(name="vsa", target="attn_vsa.demo.command:demo", help="VSA on a moving clip", priority=100),
+        Command(name="wan", target="attn_vsa.demo.wan:demo", help="Denoising steps through diffusers"),
+    ),
     benchmarks=(
         Command(name="vsa-forward", target="attn_vsa.bench.forward:full_blocks", help="Forward on full blocks"),
         Command(name="vsa-ragged", target="attn_vsa.bench.forward:ragged", help="Forward on Wan's ragged grids"),

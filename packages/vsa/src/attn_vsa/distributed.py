@@ -1,0 +1,134 @@
+"""VSA over several GPUs by Ulysses: ranks trade their share of the tokens for a share of the heads, and back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from attn_core._ops import checks
+from attn_vsa._attention import checked_activations, checked_tile, checked_topk, checked_triple, video_sparse_attention
+
+__all__ = ["ulysses_attention"]
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None) -> Tensor:
+        ctx.way_back = (received, sent, group)
+        result = x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(result, x.contiguous(), received, sent, group)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _AllToAll.apply(grad, *ctx.way_back), None, None, None
+
+
+def _checked(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, options: dict[str, Any], ranks: int
+) -> tuple[list[Tensor], dict[str, object]]:
+    """The tensors to exchange, and all that the ranks must agree on."""
+    q, k, v, gate = checked_activations(q, k, v, gate)
+    if q.shape[2] % ranks or k.shape[2] % ranks:
+        raise ValueError(f"q has {q.shape[2]} heads and k {k.shape[2]}; the {ranks} ranks must divide both")
+    checked_topk(options["sparsity"], options["topk"], 1)
+    tensors = [q, k, v] if gate is None else [q, k, v, gate]
+    return tensors, {
+        **options,
+        "grid": checked_triple("grid", options["grid"], 0),
+        "tile": checked_tile("tile", options["tile"]),
+        "scale": checks.checked_scale(options["scale"], q.shape[3]),
+        "batch, heads and head_dim": [(x.shape[0], *x.shape[2:]) for x in tensors],
+        "dtype": str(q.dtype),
+        "the need for gradients": torch.is_grad_enabled() and any(x.requires_grad for x in tensors),
+    }
+
+
+def _checked_together(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, options: dict[str, Any], group: dist.ProcessGroup | None
+) -> tuple[list[Tensor], list[int]]:
+    """The tensors and each rank's length. If any rank's call is bad, all raise, so that none is left waiting."""
+    reports: list[Any] = [None] * dist.get_world_size(group)
+    tensors: list[Tensor] = []
+    try:
+        tensors, facts = _checked(q, k, v, gate, options, len(reports))
+        report: object = (tensors[0].shape[1], facts)
+    except (TypeError, ValueError) as error:
+        report = str(error)
+    dist.all_gather_object(reports, report, group)
+
+    for rank, each in enumerate(reports):
+        if isinstance(each, str):
+            raise ValueError(f"on rank {rank}, {each}")
+        for name, value in each[1].items():
+            if value != (first := reports[0][1][name]):
+                raise ValueError(f"{name} is {value!r} on rank {rank} and {first!r} on rank 0; all must pass the same")
+    return tensors, [length for length, _ in reports]
+
+
+def ulysses_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sequence[int],
+    sparsity: float | None = None,
+    topk: int | None = None,
+    gate: Tensor | None = None,
+    tile: Sequence[int] = (4, 4, 4),
+    scale: float | None = None,
+    backend: str | None = None,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
+    lengths: Sequence[int] | None = None,
+) -> Tensor:
+    """`video_sparse_attention` on a sequence that is sharded over a group. Every rank of it must call this.
+
+    q, k, v, gate and the result are this rank's run of the raster order, [B, L_rank, H, D]. The runs follow each
+    other in rank order and may have any lengths. `grid` is the whole video's. The ranks must divide H and Hkv.
+
+    Args:
+        group: a process group or one-dimensional mesh; by default all ranks.
+        lengths: each rank's L_rank. Without it the ranks first compare their arguments, so that all raise if one is
+            at fault; on GPUs that waits for the device. With it they do not, and must pass matching arguments.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError("torch.distributed is not initialised; call torch.distributed.init_process_group first")
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"group is a mesh of {group.ndim} dimensions; it takes one of them, as mesh[name]")
+        group = group.get_group()
+    ranks = dist.get_world_size(group)
+    options: dict[str, Any] = {
+        "grid": grid,
+        "sparsity": sparsity,
+        "topk": topk,
+        "tile": tile,
+        "scale": scale,
+        "backend": backend,
+    }
+    if lengths is None:
+        tensors, lengths = _checked_together(q, k, v, gate, options, group)
+    else:
+        tensors, _ = _checked(q, k, v, gate, options, ranks)
+    length, lengths = tensors[0].shape[1], list(lengths)
+    if len(lengths) != ranks or sum(lengths) != math.prod(grid) or lengths[dist.get_rank(group)] != length:
+        raise ValueError(
+            f"the ranks' lengths are {lengths}, and q has {length} tokens here; it takes one length for each of the "
+            f"{ranks} ranks, adding up to the {math.prod(grid)} tokens of the grid {tuple(grid)}"
+        )
+
+    # [ranks, L_rank, B, heads, D] goes out, and [L, B, heads, D] comes in, with all tensors' heads side by side.
+    shares = [x.shape[2] // ranks for x in tensors]
+    outgoing = torch.cat(
+        [x.unflatten(2, (ranks, share)).permute(2, 1, 0, 3, 4) for x, share in zip(tensors, shares, strict=True)], dim=3
+    )
+    whole = (
+        _AllToAll.apply(outgoing.flatten(0, 1), [length] * ranks, lengths, group).transpose(0, 1).split(shares, dim=2)
+    )
+    out = video_sparse_attention(whole[0], whole[1], whole[2], gate=None if gate is None else whole[3], **options)
+    mine = _AllToAll.apply(out.transpose(0, 1), lengths, [length] * ranks, group)
+    return mine.unflatten(0, (ranks, length)).permute(2, 1, 0, 3, 4).flatten(2, 3)

@@ -1,0 +1,1 @@
+"""VSA inside other libraries' models."""
