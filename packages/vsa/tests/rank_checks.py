@@ -94,7 +94,7 @@ def check_context_parallelism(latent, vsa_first, **config):
         lambda: enable_vsa(model, sparsity=0.5, gates=gates, trainable_gates=True),
         lambda: model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=RANKS, **config)),
     ]
-    with mock.patch("torch.accelerator.device_count", lambda: 1):  # diffusers divides by it
+    with mock.patch("torch.accelerator.device_count", return_value=1):  # diffusers divides by it
         for action in actions if vsa_first else actions[::-1]:
             action()
     torch.testing.assert_close(step(model, latent), step(alone, latent), rtol=1e-4, atol=1e-4)
