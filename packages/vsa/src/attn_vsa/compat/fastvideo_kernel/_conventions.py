@@ -26,7 +26,7 @@ def checked(name: str, x: Tensor, *ranks: int) -> Tensor:
 
 
 def tokens_first(name: str, x: Tensor, *, heads_first: bool) -> Tensor:
-    x = checked(name, x, 4) if checked(name, x, 4).stride(3) == 1 else x.contiguous()
+    x = x if checked(name, x, 4).stride(3) == 1 else x.contiguous()
     return x.transpose(1, 2) if heads_first else x
 
 
