@@ -55,11 +55,15 @@ def checked_activations(
     return q, k, v, None if gate is None else checked_gate("gate", gate, q)
 
 
+def checked_sparsity(sparsity: float) -> float:
+    if not checks.is_real(sparsity) or not 0 <= sparsity < 1:
+        raise ValueError(f"sparsity is {sparsity!r}; it takes a number in [0, 1)")
+    return float(sparsity)
+
+
 def checked_topk(sparsity: float | None, topk: int | None, blocks: int) -> int:
     if sparsity is not None and topk is None:
-        if not checks.is_real(sparsity) or not 0 <= sparsity < 1:
-            raise ValueError(f"sparsity is {sparsity!r}; it takes a number in [0, 1)")
-        return _coarse.topk_for(float(sparsity), blocks)
+        return _coarse.topk_for(checked_sparsity(sparsity), blocks)
     if topk is not None and sparsity is None:
         if not checks.is_int(topk) or topk < 1:
             raise ValueError(f"topk is {topk!r}; it takes an int from 1")

@@ -25,6 +25,12 @@ BLOCK_SIZES = (64, 128, 256)
 _INTEGERS = (torch.int32, torch.int64)
 
 
+def checked_block_size(block_size: int) -> int:
+    if not checks.is_int(block_size) or block_size not in BLOCK_SIZES:
+        raise ValueError(f"block_size is {block_size!r}; it takes {one_of(BLOCK_SIZES)}")
+    return operator.index(block_size)
+
+
 def _check_lists(
     q: Tensor, k: Tensor, indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int
 ) -> None:
@@ -93,9 +99,7 @@ def _plan(
     block_size: int, scale: float | None, return_lse: bool, backend: str | None,
 ) -> _Plan:  # fmt: skip
     checks.check_qkv(q, k, v)
-    if not checks.is_int(block_size) or block_size not in BLOCK_SIZES:
-        raise ValueError(f"block_size is {block_size!r}; it takes {one_of(BLOCK_SIZES)}")
-    head_dim, block_size = operator.index(q.shape[3]), operator.index(block_size)
+    head_dim, block_size = operator.index(q.shape[3]), checked_block_size(block_size)
     _check_lists(q, k, indices, counts, block_lengths, block_size)
     checks.check_flag("return_lse", return_lse)
     scale = checks.checked_scale(scale, head_dim)

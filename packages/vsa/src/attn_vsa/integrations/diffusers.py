@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from attn_core._ops import checks
 from attn_core._registry import registry
-from attn_vsa._attention import checked_tile, checked_topk
+from attn_vsa._attention import checked_sparsity, checked_tile
 from attn_vsa._tiling import Triple
 from attn_vsa.integrations import _wan_gates
 from attn_vsa.integrations._wan_processor import Step, WanVsaProcessor
@@ -32,18 +32,11 @@ class VsaControl:
 
     @sparsity.setter
     def sparsity(self, value: float) -> None:
-        self._sparsity = _checked_sparsity(value)
+        self._sparsity = checked_sparsity(value)
 
     def _attach_step(self, _rope: nn.Module, inputs: tuple[Tensor], tables: Sequence[Tensor]) -> tuple[object, ...]:
         frames, height, width = (side // patch for side, patch in zip(inputs[0].shape[2:], self._patch, strict=True))
         return *tables, Step((frames, height, width), self._sparsity, self._tile, self._backend)
-
-
-def _checked_sparsity(sparsity: float) -> float:
-    if sparsity is None:
-        raise ValueError("sparsity is None; it takes a number in [0, 1)")
-    checked_topk(sparsity, None, 1)
-    return float(sparsity)
 
 
 def _blocks(transformer: Any) -> list[Any]:
@@ -97,7 +90,7 @@ def enable_vsa(
         backend: as for `video_sparse_attention`.
     """
     blocks = _blocks(transformer)
-    sparsity, tile = _checked_sparsity(sparsity), checked_tile("tile", tile)
+    sparsity, tile = checked_sparsity(sparsity), checked_tile("tile", tile)
     checks.check_flag("trainable_gates", trainable_gates)
     if backend is not None:
         registry().named(backend)

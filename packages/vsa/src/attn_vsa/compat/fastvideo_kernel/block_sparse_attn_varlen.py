@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn_core import block_sparse_attention
-from attn_core._errors import one_of
-from attn_core._ops.block_sparse import BLOCK_SIZES
+from attn_core._ops.block_sparse import checked_block_size
 from attn_vsa.compat.fastvideo_kernel._conventions import backend_for, checked, integers
 
 __all__ = ["block_sparse_attn_varlen"]
@@ -65,8 +64,7 @@ def block_sparse_attn_varlen(
 ) -> Tensor:
     """q, k, v and the result are [tokens, H, D] in tile order. Each list has one tensor for each sequence."""
     q, k, v = (checked(name, x, 3) for name, x in zip("qkv", (q, k, v), strict=True))
-    if block_size not in BLOCK_SIZES:
-        raise ValueError(f"block_size is {block_size!r}; it takes {one_of(BLOCK_SIZES)}")
+    block_size = checked_block_size(block_size)
     if v.shape != k.shape:
         raise ValueError(f"v has shape {tuple(v.shape)}; it takes k's, {tuple(k.shape)}")
     q_bounds, k_bounds = (
