@@ -1,14 +1,14 @@
-"""Launches one backend's kernels on the conformance scenarios, without judging them, for compute-sanitizer."""
+"""Launches one backend's kernels on the test cases, without judging them, for compute-sanitizer."""
 
 import sys
 
 import torch
+from video_cases import CASES, draw, results
 
 from attn_core._conformance.runner import cases_of
 from attn_core._registry import registry
 
 (implementation,) = registry().named(sys.argv[1])
-with_backward = not implementation.backward_from
 SIZES = ((128, 64), (64, 128))
 
 cases = [
@@ -16,9 +16,12 @@ cases = [
 ]
 for case in cases:
     problem = case.scenario(case.inputs(torch.device("cuda", 0)))
-    qkv = [x.requires_grad_(with_backward) for x in problem.qkv]
+    qkv = [x.requires_grad_() for x in problem.qkv]
     out, _ = problem.function(*qkv, **problem.options, return_lse=True, backend=implementation.name)
-    if with_backward:
-        torch.autograd.grad(out, qkv, torch.ones_like(out))
+    torch.autograd.grad(out, qkv, torch.ones_like(out))
+videos = CASES.values() if implementation.images else ()
+for video in videos:
+    inputs, grad, options = draw(video)
+    results(inputs, grad, **options, backend=implementation.name)
 torch.cuda.synchronize()
-print(f"launched {len(cases)} cases")
+print(f"launched {len(cases) + len(videos)} cases")

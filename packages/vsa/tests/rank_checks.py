@@ -24,11 +24,12 @@ def draw(*heads):
     return [torch.randn(2, 315, count, 8, dtype=torch.float64, requires_grad=True) for count in heads]
 
 
-def check_equals_one_process(lengths, heads, /, **options):
+def check_equals_one_process(lengths, heads, /, grid=GRID, prefix=0, **options):
     *whole, grad = draw(*heads, heads[0])
     mine = [x.detach().split(lengths, dim=1)[RANK].requires_grad_() for x in whole]
-    expected = video_sparse_attention(*whole[:3], grid=GRID, topk=3, gate=(whole[3:] or [None])[0])
-    out = ulysses_attention(*mine[:3], grid=GRID, topk=3, gate=(mine[3:] or [None])[0], **options)
+    call = {"grid": grid, "prefix": prefix, "topk": 3}
+    expected = video_sparse_attention(*whole[:3], gate=(whole[3:] or [None])[0], **call)
+    out = ulysses_attention(*mine[:3], gate=(mine[3:] or [None])[0], **call, **options)
     got = (out, *torch.autograd.grad(out, mine, grad.split(lengths, dim=1)[RANK]))
     torch.testing.assert_close(
         got, [x.split(lengths, dim=1)[RANK] for x in (expected, *torch.autograd.grad(expected, whole, grad))]
@@ -120,6 +121,7 @@ def check_fsdp2():
 
 even = [len(each) for each in torch.arange(315).tensor_split(RANKS)]
 check_equals_one_process(even, (4, 4, 4))
+check_equals_one_process(even, (4, 4, 4, 4), grid=(5, 5, 9), prefix=(80, 10), deterministic=True)
 check_equals_one_process(even, (8, 4, 4, 8), lengths=even, group=init_device_mesh("cpu", (RANKS,)))
 check_equals_one_process([0, *[7] * (RANKS - 2), 315 - 7 * (RANKS - 2)], (4, 4, 4, 4))
 check_ranks_fail_together()

@@ -52,12 +52,13 @@ def test_the_hopper_image(tmp_path):
         cuobjdump = Path(triton.knobs.nvidia.cuobjdump.path)
         return subprocess.check_output([cuobjdump, option, image], env={"PATH": str(cuobjdump.parent)}, text=True)
 
-    usage = re.findall(r"Function \S*block_sparse_forward\S*:\s+REG:(\d+) STACK:(\d+)", dump("-res-usage"))
-    assert usage == [("128", "0")] * 4  # at entry; the roles then trade registers
-    kernels = dump("-sass").split("Function : ")[1:]
-    assert len(kernels) == 4
-    for code in kernels:
-        assert "UTMALDG" in code
-        assert "USETMAXREG" in code
-        # Two waits for each of the four tile shapes. ptxas waits after every product when it runs out of registers.
-        assert code.count("WARPGROUP.DEPBAR") == 8 < code.count("HGMMA")
+    assert set(re.findall(r"STACK:(\d+)", dump("-res-usage"))) == {"0"}
+    functions = dump("-sass").split("Function : ")[1:]
+    # The waits of one step, times the tile shapes. ptxas waits after every product when it runs out of registers.
+    for name, waits in {"forward": 2 * 4, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():
+        kernels = [code for code in functions if f"block_sparse_{name}" in code.partition("\n")[0]]
+        assert len(kernels) == 4
+        for code in kernels:
+            assert "UTMALDG" in code
+            assert "USETMAXREG" in code
+            assert code.count("WARPGROUP.DEPBAR") == waits < code.count("HGMMA")

@@ -110,7 +110,7 @@ def test_the_bench_runs_on_a_cpu(attn, tmp_path):
 
 
 def test_workloads_are_what_their_labels_say():
-    workload = Workload(Shape(heads=2, grid=(5, 14, 18), topk=8, half_shared=True), CPU)
+    workload = Workload(Shape(heads=2, grid=(5, 14, 18), topk=8, lists="half shared"), CPU)
     lists = [set(each) for each in workload.indices[0, 0].tolist()]
     assert {len(each) for each in lists} == {8}
     assert {len(one & other) for one, other in pairwise(lists)} == {4}

@@ -64,7 +64,11 @@ def test_on_a_gpu_it_equals_the_stock_model_as_closely_as_bf16_allows():
     assert attn_core.explain(call, model).selected == (
         "vsa.sm90" if torch.cuda.get_device_capability() == (9, 0) else "vsa.triton"
     )
-    ours = with_gradients(model)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        ours = with_gradients(model)
+    if torch.cuda.get_device_capability() == (9, 0):
+        launched = " ".join(event.name for event in profile.events())
+        assert all(f"block_sparse_{name}" in launched for name in ("forward", "query_gradient", "key_gradients"))
     for got, plain, truth in zip(*([*outs, *grads.values()] for outs, grads in (ours, stock, exact)), strict=True):
         assert (got - truth).norm() <= 2 * (plain - truth).norm()
 

@@ -92,6 +92,9 @@ def test_the_blackwell_names():
         torch.testing.assert_close(
             backward.block_sparse_attn_backward_sm100a(grad, q, k, v, out, lse, *lists, sizes), expected
         )
+        torch.testing.assert_close(
+            backward.block_sparse_attn_backward_sm100a(grad, q, k, v, None, None, *lists, sizes), expected
+        )
         inverted = index.invert_indices(*lists, 3)
         got = backward.block_sparse_attn_backward_sm100a_from_k2q(grad, q, k, v, out, lse, *inverted, sizes)
     torch.testing.assert_close(got, expected)

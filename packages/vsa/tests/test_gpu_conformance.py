@@ -41,7 +41,7 @@ def test_under_compute_sanitizer(implementation, tool):
         pytest.skip("compute-sanitizer, of the CUDA toolkit, is not on the path")
     command = [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"),
-        *("--kernel-name", "regex=forward|_gradient", "--show-backtrace", "no"),
+        *("--kernel-name", "regex=4attn3vsa|^forward|_gradient", "--show-backtrace", "no"),
         *(("--num-cuda-barriers", "512") if tool == "synccheck" else ()),
         *(sys.executable, Path(__file__).with_name("launch_scenarios.py"), implementation.name),
     ]

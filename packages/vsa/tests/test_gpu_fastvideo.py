@@ -10,6 +10,8 @@ import torch
 
 from attn_vsa.compat import fastvideo_kernel as ours
 from attn_vsa.compat.fastvideo_kernel import block_sparse_attn_sm100a
+from attn_vsa.compat.fastvideo_kernel._conventions import lists_of
+from attn_vsa.compat.fastvideo_kernel.block_sparse_attn_bwd_sm100a import block_sparse_attn_backward_sm100a
 
 pytestmark = pytest.mark.gpu
 GRID = (9, 14, 22)
@@ -86,6 +88,10 @@ def test_fine_stage(theirs, force_triton, monkeypatch):
     (out, lse), (expected, expected_lse) = (each.block_sparse_attn(*qkv, block_map, sizes) for each in (ours, theirs))
     assert_near(out, expected, qkv)
     torch.testing.assert_close(lse, expected_lse.detach(), rtol=0, atol=0.05)
+    grad, lists = torch.randn_like(out), lists_of(block_map)
+    grads = block_sparse_attn_backward_sm100a(grad, *qkv, expected, expected_lse, *lists, sizes)
+    for got, theirs_too in zip(grads, torch.autograd.grad(expected, qkv, grad), strict=True):
+        assert_near(got, theirs_too)
     assert block_sparse_attn_sm100a.is_supported(qkv[0], sizes)
     assert not block_sparse_attn_sm100a.is_supported(qkv[0].float(), sizes)
 

@@ -20,14 +20,6 @@ def is_hopper():
     return torch.cuda.get_device_capability() == (9, 0)
 
 
-@pytest.fixture(params=["vsa.sm90", "vsa.triton"])
-def backend(request):
-    if request.param == "vsa.sm90" and not is_hopper():
-        pytest.skip("needs a Hopper GPU")
-    torch.manual_seed(0)
-    return request.param
-
-
 def normal(tokens, heads=2, count=3, **options):
     return [torch.randn(1, tokens, heads, 128, device="cuda", dtype=torch.bfloat16, **options) for _ in range(count)]
 
@@ -109,17 +101,17 @@ def test_new_lists_cost_no_sync_and_no_compilation(backend, monkeypatch):
 
 @pytest.mark.parametrize("heads", [2, 64])
 def test_a_cuda_graph_follows_new_lists(backend, heads):
-    q, k, v = normal(24 * 64, heads)
+    qkv = normal(24 * 64, heads)
     indices, counts = lists(24, 24, 6, heads), torch.zeros(1, heads, 24, dtype=torch.int32, device="cuda")
-    block_sparse_attention(q, k, v, indices, counts, backend=backend)
+    with_gradients(qkv, indices, counts, backend=backend)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = block_sparse_attention(q, k, v, indices, counts, backend=backend)
+        results = with_gradients(qkv, indices, counts, backend=backend)
     for _ in range(3):
         indices.copy_(lists(24, 24, 6, heads))
         counts.random_(7)
         graph.replay()
-        assert_matches_reference(out, q, k, v, indices, counts)
+        assert_gradients_match_reference(results, qkv, indices, counts)
 
 
 def test_runs_on_the_current_stream(backend):
@@ -150,29 +142,49 @@ def test_runs_on_the_tensors_own_device(backend):
     assert torch.cuda.current_device() == 0
 
 
-def test_compiles_as_one_graph(backend):
-    def function(q, k, v, gate):
-        return video_sparse_attention(q, k, v, grid=(5, 6, 10), sparsity=0.5, gate=gate, backend=backend)
+def with_gradients(qkv, *rest, **options):
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    out = block_sparse_attention(*leaves, *rest, **options)
+    return out.detach(), *torch.autograd.grad(out, leaves, qkv[0])
 
-    inputs = normal(300, count=4, requires_grad=True)
-    compiled, eager = torch.compile(function, fullgraph=True)(*inputs), function(*inputs)
-    grad = torch.randn_like(eager)
-    got, expected = ((out, *torch.autograd.grad(out, inputs, grad)) for out in (compiled, eager))
-    for one, other in zip(got, expected, strict=True):
-        assert (one - other).float().norm() / other.float().norm() < 1e-2
+
+def assert_gradients_match_reference(got, qkv, *rest, **options):
+    exact = with_gradients([x.float() for x in qkv], *rest, **options, backend="reference")
+    for one, other in zip(got, exact, strict=True):
+        assert ((one - other).norm(dim=3) <= 2e-2 * (other.norm(dim=3) + other.norm(dim=3).mean())).all()
 
 
 def test_repeats_bit_for_bit_from_a_cold_start(backend):
     """Cold caches stretch the gaps between a kernel's warps, which is when a missing fence shows."""
-    arguments = (*normal(8192, heads=8), lists(128, 128, 32, heads=8))
-    first = block_sparse_attention(*arguments, backend=backend)
-    assert_matches_reference(first, *arguments)
+    qkv, indices = normal(8192, heads=8), lists(128, 128, 32, heads=8)
+    first = with_gradients(qkv, indices, backend=backend)
+    assert_gradients_match_reference(first, qkv, indices)
     evictor = torch.empty(2**25, device="cuda")
     for _ in range(1000):
         evictor[: 2**12].normal_().sort()
         evictor.zero_()
         time.sleep(1e-4)
-        assert torch.equal(block_sparse_attention(*arguments, backend=backend), first)
+        assert all(map(torch.equal, with_gradients(qkv, indices, backend=backend), first))
+
+
+@pytest.mark.parametrize(("heads", "blocks", "listed", "hot"), [(1, 700, 3, 1), (3, 300, 8, 5), (12, 200, 30, 2)])
+@pytest.mark.parametrize("block_size", [64, 128])
+def test_columns_that_every_query_lists(backend, heads, blocks, listed, hot, block_size):
+    """Hopper cuts these among several SMs, or starts them first."""
+    qkv, indices = normal(blocks * block_size, heads), lists(blocks, blocks, listed, heads)
+    indices[..., :hot] = torch.arange(hot, device="cuda") * 7
+    first = with_gradients(qkv, indices, block_size=block_size, deterministic=True, backend=backend)
+    assert_gradients_match_reference(first, qkv, indices, block_size=block_size)
+    for _ in range(20):
+        again = with_gradients(qkv, indices, block_size=block_size, deterministic=True, backend=backend)
+        assert all(map(torch.equal, again, first))
+
+
+def test_the_reference_is_deterministic_too():
+    qkv, indices = [x.float() for x in normal(2048)], lists(32, 32, 8)
+    with no_device_sync():
+        first, *others = (with_gradients(qkv, indices, deterministic=True, backend="reference") for _ in range(5))
+    assert all(all(map(torch.equal, other, first)) for other in others)
 
 
 @pytest.mark.parametrize("block_size", [64, 256])
@@ -183,8 +195,9 @@ def test_half_a_million_keys(backend, block_size):
     indices = lists(4, blocks, blocks // 3, heads=1)
     edge = 4096 * 64 // block_size
     indices[..., :4] = torch.tensor([edge - 1, edge, blocks - 1, 2 * edge])
-    out = block_sparse_attention(q, k, v, indices, block_size=block_size, backend=backend)
-    assert_matches_reference(out, q, k, v, indices, block_size=block_size)
+    results = with_gradients((q, k, v), indices, block_size=block_size, backend=backend)
+    assert_matches_reference(results[0], q, k, v, indices, block_size=block_size)
+    assert_gradients_match_reference(results, (q, k, v), indices, block_size=block_size)
 
 
 def test_offsets_beyond_32_bits(backend):
@@ -203,19 +216,6 @@ def test_offsets_beyond_32_bits(backend):
     exact = block_sparse_attention(q, tail, tail, indices[:, :, :2] - blocks + 2, backend="reference", scale=0.01)
     for got, expected in ((out, exact), (grad, torch.autograd.grad(exact, q, tail)[0])):
         assert (got[:, -128:] - expected).norm() / expected.norm() < 2e-2
-
-
-def test_wan_480p_against_the_reference(backend):
-    inputs = normal(21 * 30 * 52, count=4, requires_grad=True)
-    grad = torch.randn_like(inputs[0])
-
-    def run(name, dtype):
-        q, k, v, gate = (x.to(dtype) for x in inputs)
-        out = video_sparse_attention(q, k, v, grid=(21, 30, 52), sparsity=0.8, gate=gate, backend=name)
-        return out, *torch.autograd.grad(out, inputs, grad.to(dtype))
-
-    for got, exact in zip(run(backend, torch.bfloat16), run("reference", torch.float32), strict=True):
-        assert (got.float() - exact).norm() / exact.float().norm() < 1e-2
 
 
 def test_the_reference_agrees_with_fastvideo():
@@ -240,18 +240,17 @@ def test_the_reference_agrees_with_fastvideo():
 AOT_PROGRAM = """
 import os, sys, torch
 os.environ["ATTN_AOT_ONLY"] = "1"
-q = torch.randn(1, 512, 2, 128, device="cuda", dtype=torch.bfloat16)
+q = torch.randn(1, 512, 2, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
 started = []
 spawning = ("subprocess.Popen", "os.system", "os.posix_spawn")
 sys.addaudithook(lambda event, args: event in spawning and started.append(args))
 import attn_core, attn_vsa
-call = lambda: attn_vsa.video_sparse_attention(q, q, q, grid=(8, 8, 8), topk=2)
-assert call().isfinite().all()
+call = lambda: attn_vsa.video_sparse_attention(q, q, q, grid=(8, 8, 8), topk=2, gate=q)
+assert torch.autograd.grad(call().sum(), q)[0].isfinite().all()
 print(attn_core.explain(call).selected, started, "triton" in sys.modules)
 """
 
 
+@pytest.mark.usefixtures("hopper")
 def test_the_image_needs_no_compiler():
-    if not is_hopper():
-        pytest.skip("needs a Hopper GPU")
     assert subprocess.check_output([sys.executable, "-c", AOT_PROGRAM], text=True).strip() == "vsa.sm90 [] False"

@@ -1,6 +1,7 @@
 """The whole op against a token-by-token restatement of the algorithm, and against dense attention."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attn_vsa import _coarse, video_sparse_attention
 from attn_vsa._tiling import Tiling
+from attn_vsa.backends.sm90.whole_op import whole_op
 
 CPU = torch.device("cpu")
 GRID = (5, 6, 10)
@@ -24,34 +26,69 @@ def draw(tokens=300, heads=(2, 2, 2, 2), batch=2, dtype=torch.float64):
     return [torch.randn(batch, tokens, count, 8, dtype=dtype, requires_grad=True) for count in heads]
 
 
-def restated(q, k, v, gate, grid, tile, topk, scale):
+def restated(q, k, v, gate, grid, tile, topk, scale, prefix):
     """No tiling and no lists: a tile is the set of tokens that share their coordinates' quotients."""
-    owners = [tuple(i // edge for i, edge in zip(at, tile, strict=True)) for at in itertools.product(*map(range, grid))]
+    owners = [(-1, number, i // math.prod(tile)) for number, tokens in enumerate(prefix) for i in range(tokens)]
+    lead = len(set(owners))
+    owners += [
+        tuple(i // edge for i, edge in zip(at, tile, strict=True)) for at in itertools.product(*map(range, grid))
+    ]
     names = sorted(set(owners))
     member = torch.tensor([[owner == name for name in names] for owner in owners], dtype=q.dtype)
     q, k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (q, k, v))
     q_mean, k_mean, v_mean = ((member / member.sum(0)).T @ x for x in (q, k, v))
     scores = q_mean @ k_mean.mT
-    kept = scores >= scores.topk(min(topk, len(names))).values[..., -1:]
+    kept = scores >= scores[..., lead:].topk(min(topk, len(names) - lead)).values[..., -1:]
+    kept[..., :lead, :] = kept[..., :lead] = True
     fine = scaled_dot_product_attention(q, k, v, member @ kept.to(q.dtype) @ member.T > 0, scale=scale)
     coarse = member @ scaled_dot_product_attention(q_mean, k_mean, v_mean, scale=scale)
     return fine.transpose(1, 2) + gate * coarse.transpose(1, 2)
 
 
 @quick
-@given(grids, tiles, st.integers(1, 8), st.sampled_from([(2, 2, 2, 2), (4, 2, 2, 4)]), st.sampled_from([None, 0.7]))
-def test_output_and_all_four_gradients(grid, tile, topk, heads, scale):
-    q, k, v, gate = inputs = draw(grid[0] * grid[1] * grid[2], heads)
-    out = video_sparse_attention(q, k, v, grid=grid, tile=tile, topk=topk, gate=gate, scale=scale)
-    expected, grad = restated(q, k, v, gate, grid, tile, topk, scale), torch.randn_like(q)
+@given(
+    grids,
+    tiles,
+    st.integers(1, 8),
+    st.sampled_from([(2, 2, 2, 2), (4, 2, 2, 4)]),
+    st.sampled_from([None, 0.7]),
+    st.lists(st.integers(0, 140), max_size=2),
+)
+def test_output_and_all_four_gradients(grid, tile, topk, heads, scale, prefix):
+    q, k, v, gate = inputs = draw(sum(prefix) + math.prod(grid), heads)
+    out = video_sparse_attention(q, k, v, grid=grid, tile=tile, topk=topk, gate=gate, scale=scale, prefix=prefix)
+    expected, grad = restated(q, k, v, gate, grid, tile, topk, scale, prefix), torch.randn_like(q)
     torch.testing.assert_close(out, expected)
     torch.testing.assert_close(torch.autograd.grad(out, inputs, grad), torch.autograd.grad(expected, inputs, grad))
 
 
-def test_sparsity_zero_without_a_gate_is_dense_attention():
+@pytest.mark.parametrize(("grid", "prefix"), [(GRID, 0), ((5, 6, 7), 90), ((0, 6, 10), (200, 100))])
+def test_sparsity_zero_without_a_gate_is_dense_attention(grid, prefix):
     q, k, v, _ = draw(dtype=torch.float32)
     dense = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
-    torch.testing.assert_close(video_sparse_attention(q, k, v, grid=GRID, sparsity=0), dense)
+    torch.testing.assert_close(video_sparse_attention(q, k, v, grid=grid, prefix=prefix, sparsity=0), dense)
+
+
+def test_taking_heads_and_rows_in_parts_changes_nothing(monkeypatch):
+    q, k, v, gate = inputs = draw(heads=(18, 9, 9, 18), batch=1)
+
+    def results():
+        out = video_sparse_attention(q, k, v, grid=GRID, topk=3, gate=gate)
+        return out, *torch.autograd.grad(out.square().sum(), inputs)
+
+    whole = results()
+    monkeypatch.setattr("attn_vsa._routes._ELEMENTS_TO_SPLIT", 1)
+    monkeypatch.setattr("attn_vsa._coarse._ROWS_AT_ONCE", 5)
+    torch.testing.assert_close(results(), whole)
+
+
+def test_the_coarse_gradients_are_those_of_autograd(monkeypatch):
+    monkeypatch.setattr("attn_vsa._coarse._ROWS_AT_ONCE", 5)
+    *means, grad = (x.transpose(1, 2) for x in draw(12, (4, 2, 2, 4)))
+    out = _coarse.coarse_output(_coarse.block_scores(*means[:2], 0.3), means[2])
+    with torch.no_grad():
+        got = _coarse.coarse_gradients(grad, out, *means, 0.3)
+    torch.testing.assert_close(got, torch.autograd.grad(out, means, grad))
 
 
 def test_clipped_tiles_keep_their_tokens_at_the_front():
@@ -88,18 +125,32 @@ def test_16_bit_inputs_choose_the_blocks_of_fp32(dtype):
         assert torch.equal(video_sparse_attention(q.float(), k.float(), v, grid=GRID, topk=4, gate=gate.float()), out)
 
 
-def test_compiles_as_one_graph_and_a_changing_topk_stops_recompiling():
-    def function(q, k, v, gate, topk):
-        return video_sparse_attention(q, k, v, grid=GRID, topk=topk, gate=gate)
+@pytest.mark.parametrize(("name", "values"), [("topk", (2, 3, 4, 5, 7)), ("sparsity", (0.0, 0.3, 0.5, 0.0, 0.95))])
+def test_compiles_as_one_graph_and_a_schedule_stops_recompiling(name, values):
+    def function(q, k, v, gate, value):
+        return video_sparse_attention(q, k, v, grid=GRID, prefix=70, gate=gate, **{name: value})
 
-    counter, inputs = CompileCounterWithBackend("aot_eager"), draw()
+    torch.compiler.reset()
+    counter, inputs = CompileCounterWithBackend("aot_eager"), draw(370)
     compiled = torch.compile(function, fullgraph=True, backend=counter)
-    for topk in (2, 3, 4, 5, 7):
+    for value in values:
         results = [
-            (out, *torch.autograd.grad(out.sum(), inputs)) for out in (compiled(*inputs, topk), function(*inputs, topk))
+            (out, *torch.autograd.grad(out.sum(), inputs))
+            for out in (compiled(*inputs, value), function(*inputs, value))
         ]
         torch.testing.assert_close(*results)
     assert counter.frame_count <= 2
+
+
+def test_a_sparsity_schedule_also_stops_recompiling_where_graphs_may_break():
+    torch.compiler.reset()
+    counter, (q, k, v, _), counts = CompileCounterWithBackend("aot_eager"), draw(), []
+    compiled = torch.compile(video_sparse_attention, backend=counter)
+    for step in range(8):
+        out = compiled(q, k, v, grid=GRID, sparsity=step / 10)
+        torch.testing.assert_close(out, video_sparse_attention(q, k, v, grid=GRID, sparsity=step / 10))
+        counts.append(counter.frame_count)
+    assert counts[3] == counts[-1]
 
 
 @pytest.mark.parametrize(
@@ -130,6 +181,9 @@ X = torch.zeros(1, 300, 2, 8)
         ({"sparsity": float("nan")}, "sparsity is nan"),
         ({"sparsity": None, "topk": 0}, "topk is 0; it takes an int from 1"),
         ({"sparsity": None, "topk": 2.5}, "topk is 2.5"),
+        ({"prefix": -1}, "prefix is -1; it takes a number of tokens from 0"),
+        ({"prefix": (3, 1.5)}, r"prefix is \(3, 1.5\)"),
+        ({"prefix": 10}, "its product must be q's length, 300, less the prefix of 10"),
         ({"gate": X[:, :, :1]}, r"gate has shape \(1, 300, 1, 8\); it takes q's"),
         ({"gate": X.half()}, "gate has dtype float16; it takes float32"),
         ({"k": X[:, :64], "v": X[:, :64]}, "it must have q's length, 300"),
@@ -141,3 +195,18 @@ X = torch.zeros(1, 300, 2, 8)
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         video_sparse_attention(**{"q": X, "k": X, "v": X, "grid": GRID, "sparsity": 0.5, **change})
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("name", "values"), [("topk", (12, 9, 5, 3, 2)), ("sparsity", (0.0, 0.3, 0.5, 0.0, 0.95))])
+def test_the_fused_op_traces_without_a_gpu(name, values, gated, monkeypatch):
+    def function(x, value):
+        return video_sparse_attention(x, x, x, grid=GRID, prefix=70, gate=x if gated else None, **{name: value})
+
+    monkeypatch.setattr("attn_vsa._routes.fused_op", lambda *_: whole_op)
+    torch.compiler.reset()
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.empty(2, 370, 2, 64, device="meta", requires_grad=True)
+    compiled = torch.compile(function, fullgraph=True, backend=counter)
+    for value in values:
+        assert torch.autograd.grad(compiled(x, value).sum(), x)[0].shape == x.shape
+    assert counter.frame_count <= 2

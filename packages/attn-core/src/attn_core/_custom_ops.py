@@ -34,7 +34,8 @@ def _on_own_device(kernel: Callable[..., Any], *args: Any) -> Any:
         return kernel(*args)
 
 
-def _define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Registers a kernel that runs on its first argument's device and writes to none of its arguments."""
     # Not torch.library.custom_op: calling one of those imports Dynamo, and with it Triton.
     torch.library.define(name, torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(name, "default", functools.partial(_on_own_device, kernel))
@@ -43,15 +44,19 @@ def _define(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> 
     return getattr(getattr(torch.ops, namespace), short).default
 
 
-def backward_op(name: str) -> Callable[[Backward], Backward]:
-    """Registers the decorated backward as the custom op `namespace::name`. It needs type annotations."""
-
+def refuse_gradients(name: str) -> None:
     def refuse(_ctx: Any, *_grads: Tensor) -> None:
         raise RuntimeError(f"{name} is not differentiable: attention has first derivatives only")
 
+    torch.library.register_autograd(name, refuse)
+
+
+def backward_op(name: str) -> Callable[[Backward], Backward]:
+    """Registers the decorated backward as the custom op `namespace::name`. It needs type annotations."""
+
     def decorate(kernel: Backward) -> Backward:
-        op: Backward = _define(name, kernel, empty_gradients)
-        torch.library.register_autograd(name, refuse)
+        op: Backward = define_op(name, kernel, empty_gradients)
+        refuse_gradients(name)
         return op
 
     return decorate
@@ -85,7 +90,7 @@ def forward_op(name: str, *, backward: Backward) -> Callable[[Forward], Forward]
         return *backward(grad_out, out, lse, *inputs[:-1]), *[None] * (len(inputs) - 3)
 
     def decorate(kernel: Forward) -> Forward:
-        op = _define(name, kernel, empty_results)
+        op = define_op(name, kernel, empty_results)
         torch.library.register_autograd(name, differentiate, setup_context=save)
 
         class Attention(torch.autograd.Function):
@@ -104,6 +109,7 @@ def forward_op(name: str, *, backward: Backward) -> Callable[[Forward], Forward]
                 return Attention.apply(*args[:-1], True)
             return _on_own_device(kernel, *args)
 
+        call.backward = backward  # type: ignore[attr-defined]  # for callers that bring their own out and lse
         return call
 
     return decorate

@@ -3,10 +3,9 @@
 #pragma once
 
 #include <cuda/std/limits>
-#include <numbers>
 
 #include "attn/warp.cuh"
-#include "params.cuh"
+#include "attn/wgmma.cuh"
 
 namespace attn::vsa {
 
@@ -29,18 +28,17 @@ struct Accumulator {
     limit = kNoOffsetYet;
   }
 
-  // Turns scores into base-2 logits less the offset. With kMasked, the first `padding` become -inf.
+  // Turns scores into base-2 logits less the offset. Columns whose bit of `valid` is 0 become -inf.
   //
   // The offset rarely has to move, so the rows' maxima are not taken. Floats compare with a positive
   // limit as their bit patterns do, and Hopper takes the largest of three integers in one instruction.
-  template <bool kMasked, int kCount>
-  __device__ void to_logits(float (&x)[kCount], float scale_log2, int padding) {
-    const int first_valid = padding - 2 * (lane_id() % 4);
+  template <int kCount>
+  __device__ void to_logits(float (&x)[kCount], float scale_log2, uint64_t valid) {
     int largest[2] = {kNoOffsetYet, kNoOffsetYet};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int row = i / 2 % 2;
-      x[i] = fmaf(x[i], scale_log2, kMasked && i / 4 * 8 + i % 2 < first_valid ? -kInfinity : -offset[row]);
+      x[i] = fmaf(x[i], scale_log2, valid >> wgmma::column_of(i) & 1 ? -offset[row] : -kInfinity);
       if (i % 2) largest[row] = __vimax3_s32(largest[row], __float_as_int(x[i - 1]), __float_as_int(x[i]));
     }
     if (__builtin_expect(__any_sync(kWholeWarp, max(largest[0], largest[1]) >= limit), false)) move_offset(x);
@@ -74,36 +72,6 @@ struct Accumulator {
       const float first = fast_exp2(x[2 * i]), second = fast_exp2(x[2 * i + 1]);
       sum[i % 2] += first + second;
       weights[i] = pack<T>(first, second);
-    }
-  }
-
-  // Writes out and lse. `flat_tile` numbers the query tiles of all batches and heads.
-  __device__ void store(const ForwardParams& p, uint32_t flat_tile) const {
-    int flat_head, tile, batch, head;
-    p.q_tiles(flat_head, tile, flat_tile);
-    p.heads(batch, head, flat_head);
-    const int first_token = tile * kTile + threadIdx.x % 128 / 32 * 16 + lane_id() / 4;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int token = first_token + 8 * row;
-      const bool inside = token < p.q_length;
-      const float total = quad_sum(sum[row]), inverse = total == 0 ? 0 : __fdividef(1, total);
-      const int64_t flat_row = (int64_t{batch} * p.q_length + token) * p.heads.divisor + head;
-      if (p.lse && inside && lane_id() % 4 == 0) {
-        p.lse[flat_row] = (offset[row] + __log2f(total)) * std::numbers::ln2_v<float>;
-      }
-      uint4* destination = reinterpret_cast<uint4*>(static_cast<T*>(p.out) + flat_row * kHeadDim) + lane_id() % 4;
-#pragma unroll
-      for (int chunk = 0; chunk < kHeadDim / 32; ++chunk) {
-        uint32_t words[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const int i = 16 * chunk + 4 * j + 2 * row;
-          words[j] = pack<T>(out[i] * inverse, out[i + 1] * inverse);
-        }
-        quad_transpose(words);
-        if (inside) __stcs(destination + 4 * chunk, make_uint4(words[0], words[1], words[2], words[3]));
-      }
     }
   }
 };

@@ -1,73 +1,126 @@
-// Block-sparse attention forward, SM90. A persistent CTA computes three neighbouring 64-row query
-// tiles of one head at a time, its members. The kernel is bound by L2 traffic, so it loads a key tile
-// once for all members that list it, and only its valid rows. An empty list yields out = 0, lse = -inf.
-//
-//   Warps  Role      Regs  Work
-//   0-11   math       160  a member per warpgroup, Q in registers: S = Q K^T, softmax, O += P V, store
-//   12     planner     32  merges the members' lists into batches of loads
-//   13     K loader    32  one thread issues TMA for the Q and K tiles
-//   14     V loader    32  one thread issues TMA for the V tiles
-//
-//   Barrier          Signalled by   Awaited by     Arrivals   Meaning
-//   batch_ready[i]   planner        loaders, math  32         batch i is written
-//   batch_free[i]    loaders, math  planner        2 + 384    all are done with batch i
-//   loaded[K|V][n]   loader         its members    1 + bytes  load n of the sequence has arrived
-//   free[K|V][s]     its members    loader         384        stage s has been read; the loader arrives
-//                                                             for the members that do not take it
-//
-// Shared memory at D = 128: 7 K and 6 V stages of 16 KiB, and 15 KiB for the plan.
+// Block-sparse attention forward, SM90, in the frame of sweep.cuh. Each of three math warpgroups holds Q
+// in registers: S = Q K^T, softmax, O += P V. An empty list yields out = 0, lse = -inf.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
+#include <numbers>
 
-#include "math.cuh"
-#include "planner.cuh"
-
-#include <cute/arch/cluster_sm90.hpp>
+#include "accumulator.cuh"
+#include "attn/floats.cuh"
+#include "sweep.cuh"
 
 namespace attn::vsa {
 
-inline constexpr int kThreads = (kMembers + 1) * 128;
+template <class T, int kHeadDim>
+class Forward {
+ public:
+  static constexpr int kMembers = kForwardMembers, kRegisters = 160, kHelperRegisters = 32;
 
-template <int kHeadDim>
-struct Shared {
-  Tile<kHeadDim> k[kStages<kKeys>], v[kStages<kValues>];  // first: the swizzle needs 1024-byte alignment
-  Pipeline pipeline;
-  Planner::State planner;
+  __device__ Forward(const ForwardParams& params, Member<kHeadDim>& member) : p_(params), member_(member) {}
+
+  __device__ void begin(Ticket ticket, int) {
+    member_.take(kKeys, ticket, q_);
+    result_.reset();
+  }
+
+  // Folds a loaded key tile of kRows rows into the result, and returns the next ticket.
+  template <int kRows, bool kMasked>
+  __device__ Ticket attend(Ticket ticket, bool& next_is_loaded_and_full) {
+    float scores[kRows / 2];
+    const Tile<kHeadDim>&k = member_.stage(kKeys, ticket), &v = member_.stage(kValues, ticket);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kHeadDim / 16; ++step) {
+      wgmma::multiply<T, wgmma::Major::K>(scores, q_ + 4 * step, k.channels(step), step > 0);
+    }
+    cute::warpgroup_commit_batch();
+    const Ticket next = member_.read_ticket();
+    const uint64_t valid = kMasked ? member_.valid_keys(ticket) : ~uint64_t{0};
+    cute::warpgroup_wait<0>();
+    wgmma::pin(scores);
+    member_.release(kKeys, ticket);
+
+    result_.to_logits(scores, p_.sweep.scale_log2, valid);
+
+    // P V goes in parts, so that the tensor cores work on one while the next is exponentiated.
+    constexpr int kParts = kRows > 16 ? 2 : 1, kSteps = kRows / 16 / kParts;
+    uint32_t weights[kParts][4 * kSteps];
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      result_.to_weights(scores + 8 * kSteps * part, weights[part]);
+      if (part == 0) {
+        member_.wait(kValues, ticket);
+        wgmma::pin(result_.out);
+      }
+      wgmma::pin(weights[part]);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        wgmma::multiply<T, wgmma::Major::MN>(result_.out, weights[part] + 4 * step, v.rows(part * kSteps + step), true);
+      }
+    }
+    cute::warpgroup_commit_batch();
+    next_is_loaded_and_full = !kMasked && member_.is_loaded_and_full(next);
+    cute::warpgroup_wait<0>();
+    wgmma::pin(result_.out);
+    member_.release(kValues, ticket);
+    return next;
+  }
+
+  __device__ void finish(int batch, int head, int tile) const {
+    const Tiling& tiling = p_.sweep.queries;
+    const Place place = tiling.place(tile);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row = tiling.row(place, accumulator_row(half));
+      const float total = quad_sum(result_.sum[half]), inverse = total == 0 ? 0 : __fdividef(1, total);
+      if (p_.lse.data && row.exists && lane_id() % 4 == 0) {
+        *p_.lse.row<float>(batch, head, row.token) =
+            (result_.offset[half] + __log2f(total)) * std::numbers::ln2_v<float>;
+      }
+      const auto normalise = [&](float2 x, int) { return float2{x.x * inverse, x.y * inverse}; };
+      const auto store = [&](const Strided& tensor, int channel, uint4 words) {
+        if (row.exists) __stcs(reinterpret_cast<uint4*>(tensor.row<T>(batch, head, row.token) + channel), words);
+      };
+      if (!p_.coarse.data) {
+        for_each_run<T>(result_.out, half, normalise, [&](int channel, uint4 words) { store(p_.out, channel, words); });
+        continue;
+      }
+
+      uint4 gates[kHeadDim / 32];
+#pragma unroll
+      for (int chunk = 0; chunk < kHeadDim / 32; ++chunk) {
+        const uint4* gate =
+            reinterpret_cast<const uint4*>(p_.gate.row<T>(batch, head, row.token)) + 4 * chunk + lane_id() % 4;
+        const uint32_t ones = pack<T>(1, 1);
+        gates[chunk] = p_.gate.data && row.exists ? __ldcs(gate) : make_uint4(ones, ones, ones, ones);
+      }
+      const float* coarse = p_.coarse.row<const float>(batch, head, tile >> tiling.tile_shift);
+      int chunk = 0;
+      for_each_run<T>(result_.out, half, normalise, [&](int channel, uint4 words) {
+        if (p_.fine.data) store(p_.fine, channel, words);
+        const Floats8 gated = Floats8::of<T>(gates[chunk++]) * Floats8::load(coarse + channel);
+        store(p_.out, channel, (Floats8::of<T>(words) + gated).template rounded<T>());
+      });
+    }
+  }
+
+ private:
+  const ForwardParams& p_;
+  Member<kHeadDim>& member_;
+  uint32_t q_[kHeadDim / 4];
+  Accumulator<T, kHeadDim> result_;
 };
 
 template <class T, int kHeadDim>
-__global__ void __launch_bounds__(kThreads, 1) block_sparse_forward(const __grid_constant__ ForwardParams p) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<kHeadDim>*>(memory);
-  const int warp = uniform(threadIdx.x / 32);
-
-  if (warp == 15 && lane_id() < 3) {
-    cute::prefetch_tma_descriptor(lane_id() == 0 ? &p.q : &(lane_id() == 1 ? p.k : p.v)[kSizeClasses - 1]);
-  }
-  shared.pipeline.init();
-  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  __syncthreads();
-
-  if (warp < 4 * kMembers) {
-    cutlass::arch::warpgroup_reg_alloc<160>();
-    Math<T, kHeadDim>(p, shared.pipeline, shared.k, shared.v, warp / 4).run();
-  } else {
-    cutlass::arch::warpgroup_reg_dealloc<32>();
-    if (warp == 12) {
-      Planner(p, shared.pipeline, shared.planner).run();
-    } else if (warp == 13 && cute::elect_one_sync()) {
-      Loader<kKeys, kHeadDim>(p, shared.pipeline, shared.k).run();
-    } else if (warp == 14 && cute::elect_one_sync()) {
-      Loader<kValues, kHeadDim>(p, shared.pipeline, shared.v).run();
-    }
-  }
+__global__ void __launch_bounds__((kForwardMembers + 1) * 128, 1)
+    block_sparse_forward(const __grid_constant__ ForwardParams p) {
+  run_sweep<Forward<T, kHeadDim>, kHeadDim>(p, nullptr);
 }
 
 template <class T, int kHeadDim>
 void launch_forward(const Target& target, int blocks, const ForwardParams& params) {
-  static_assert(sizeof(Shared<kHeadDim>) <= 227 * 1024, "a Hopper block has 227 KiB of shared memory");
-  launch<block_sparse_forward<T, kHeadDim>, kThreads, sizeof(Shared<kHeadDim>)>(target, blocks, params);
+  launch<block_sparse_forward<T, kHeadDim>, (kForwardMembers + 1) * 128, sizeof(SweepMemory<kHeadDim>)>(target, blocks,
+                                                                                                      params);
 }
 
 }  // namespace attn::vsa

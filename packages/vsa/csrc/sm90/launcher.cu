@@ -1,72 +1,118 @@
-// The image's entry point. `attn_vsa.backends.sm90` has checked shapes, dtypes and alignment.
-#include <cutlass/numeric_types.h>
-
-#include <bit>
+// The image's functions that launch the attention kernels.
 #include <numbers>
 
-#include "attn/tensor_map.cuh"
-#include "params.cuh"
+#include "arguments.cuh"
+#include "inversion.cuh"
 
 namespace attn::vsa {
 namespace {
 
-int divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
+// The fields of `attn_vsa.backends.sm90.schedule.Schedule`.
+struct Cut {
+  int items, lead_tiles, wide_items, tail_width, tail_start;
+};
 
-// Views [B, S, H, D] as runs of `rows` tokens, loaded `box_rows` at a time.
-CUtensorMap tile_map(const Tensor& x, int64_t rows, uint32_t box_rows) {
-  return tensor_map_16bit(data<void>(x), {{x.size(3), 1, kPanel},
-                                          {rows, x.stride(1), box_rows},
-                                          {divide_up(x.size(1), rows), rows * x.stride(1), 1},
-                                          {x.size(2), x.stride(2), 1},
-                                          {x.size(0), x.stride(0), 1}});
+void describe_sweep(Sweep& sweep, const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout,
+                    const Lists& lists, const OptionalTensor& block_lengths, double scale, int members, Cut cut) {
+  sweep.queries = layout.tiling(q.size(1));
+  sweep.keys = layout.tiling(k.size(1), block_lengths);
+  layout.describe(sweep.q, q, sweep.queries);
+  layout.describe(sweep.k, k, sweep.keys);
+  layout.describe(sweep.v, v, sweep.keys);
+  sweep.lists = lists;
+  const int lead_items_per_head = divide_up(cut.lead_tiles, members), rest = sweep.queries.tiles - cut.lead_tiles;
+  sweep.schedule = {.items = cut.items,
+                    .lead_tiles = cut.lead_tiles,
+                    .lead_items = int(q.size(0) * q.size(2) * lead_items_per_head),
+                    .wide_items = cut.wide_items,
+                    .tail_width = cut.tail_width,
+                    .tail_start = cut.tail_start,
+                    .lead_items_per_head = std::max(1, lead_items_per_head),
+                    .wide_items_per_head = divide_up(rest, members),
+                    .tail_items_per_head = divide_up(rest, cut.tail_width)};
+  sweep.heads = int(q.size(2));
+  sweep.heads_per_kv_head = int(q.size(2) / k.size(2));
+  sweep.q_tiles = sweep.queries.tiles;
+  sweep.scale_log2 = float(scale * std::numbers::log2e);
 }
 
-Strides strides_of(const Tensor& x) { return {x.stride(0), x.stride(1), x.stride(2)}; }
-
-template <class T>
-auto launcher_for(int64_t head_dim) {
-  return head_dim == 64 ? launch_forward<T, 64> : launch_forward<T, 128>;
-}
-
-void forward(Tensor q, Tensor k, Tensor v, Tensor indices, OptionalTensor counts, OptionalTensor block_lengths,
-             Tensor out, OptionalTensor lse, OptionalTensor next_item, int block_size, double scale, int blocks,
-             int items, int wide_items, int tail_width, int tail_start) {
+void forward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
+             OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
+             Tensor out, OptionalTensor lse, OptionalTensor coarse, OptionalTensor gate, OptionalTensor fine,
+             OptionalTensor next_item, int blocks, int items, int lead_tiles, int wide_items, int tail_width,
+             int tail_start) {
   const Target target(q);
-  const int q_tiles = divide_up(q.size(1), kTile);
-  ForwardParams params{
-      .q = tile_map(q, q.size(1), kTile),
-      .out = data<void>(out),
-      .lse = data<float>(lse),
-      .indices = data<int>(indices),
-      .counts = data<int>(counts),
-      .block_lengths = data<int>(block_lengths),
-      .next_item = data<int>(next_item),
-      .index_strides = strides_of(indices),
-      .count_strides = counts.has_value() ? strides_of(counts.value()) : Strides{},
-      .schedule = {items, wide_items, tail_width, tail_start},
-      .heads = int(q.size(2)),
-      .heads_per_kv_head = int(q.size(2) / k.size(2)),
-      .q_tiles = q_tiles,
-      .wide_items_per_head = divide_up(q_tiles, kMembers),
-      .tail_items_per_head = divide_up(q_tiles, tail_width),
-      .q_length = int(q.size(1)),
-      .k_length = int(k.size(1)),
-      .k_tiles = divide_up(k.size(1), kTile),
-      .max_count = int(indices.size(3)),
-      .tile_shift = std::countr_zero(unsigned(block_size / kTile)),
-      .scale_log2 = float(scale * std::numbers::log2e),
-  };
-  const bool all_full = !block_lengths.has_value() && k.size(1) % kTile == 0;
-  for (int size = all_full ? kSizeClasses - 1 : 0; size < kSizeClasses; ++size) {
-    params.k[size] = tile_map(k, kTile, rows_of_class(size));
-    params.v[size] = tile_map(v, kTile, rows_of_class(size));
-  }
-  const auto launch_instance = q.dtype().code == kDLBfloat ? launcher_for<cutlass::bfloat16_t>(q.size(3))
-                                                           : launcher_for<cutlass::half_t>(q.size(3));
-  launch_instance(target, blocks, params);
+  ForwardParams params{.out = by_token(out),
+                       .lse = by_token(lse),
+                       .coarse = by_block(coarse),
+                       .gate = by_token(gate),
+                       .fine = by_token(fine)};
+  describe_sweep(params.sweep, q, k, v, Layout(table, video, block_size), lists_of(indices, counts, dense_blocks),
+                 block_lengths, scale, kForwardMembers, {items, lead_tiles, wide_items, tail_width, tail_start});
+  params.sweep.next_item = data<int>(next_item);
+  with_types_of(q, [&]<class T, int kHeadDim>() { launch_forward<T, kHeadDim>(target, blocks, params); });
+}
+
+void query_gradient(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
+                    OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
+                    Tensor grad_out, Tensor statistics, Tensor grad_q, OptionalTensor grad_q_blocks,
+                    OptionalTensor next_item, int blocks, int items, int lead_tiles, int wide_items, int tail_width,
+                    int tail_start) {
+  const Target target(q);
+  const Layout layout(table, video, block_size);
+  QueryGradientParams params{.statistics = data<Statistics>(statistics),
+                             .grad_q = {by_token(grad_q), by_block(grad_q_blocks)},
+                             .scale = float(scale)};
+  describe_sweep(params.sweep, q, k, v, layout, lists_of(indices, counts, dense_blocks), block_lengths, scale,
+                 kQueryGradientMembers, {items, lead_tiles, wide_items, tail_width, tail_start});
+  layout.describe(params.grad_out, grad_out, params.sweep.queries);
+  params.sweep.next_item = data<int>(next_item);
+  with_types_of(q, [&]<class T, int kHeadDim>() { launch_query_gradient<T, kHeadDim>(target, blocks, params); });
+}
+
+Inversion inversion_of(const Tensor& q, const Tensor& k, const Layout& layout, const Lists& lists, int blocks) {
+  return Inversion(lists, layout.tiling(q.size(1)), layout.tiling(k.size(1)), k.size(0), k.size(2),
+                   q.size(2) / k.size(2), q.size(3), blocks);
+}
+
+int64_t key_gradients_workspace(Tensor q, Tensor k, OptionalTensor table, Video video, int block_size, Tensor indices,
+                                int dense_blocks, int blocks) {
+  return inversion_of(q, k, Layout(table, video, block_size), lists_of(indices, {}, dense_blocks), blocks).bytes();
+}
+
+void key_gradients(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
+                   OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
+                   Tensor grad_out, Tensor statistics, Tensor grad_k, OptionalTensor grad_k_blocks, Tensor grad_v,
+                   OptionalTensor grad_v_blocks, Tensor workspace, int blocks) {
+  const Target target(q);
+  const Layout layout(table, video, block_size);
+  const Inversion inversion = inversion_of(q, k, layout, lists_of(indices, counts, dense_blocks), blocks);
+  const Tiling queries = layout.tiling(q.size(1));
+  const int group = q.size(2) / k.size(2);
+  KeyGradientParams params{.queries = queries,
+                           .keys = layout.tiling(k.size(1), block_lengths),
+                           .statistics = data<Statistics>(statistics),
+                           .tasks = inversion.run(target, data<char>(workspace)),
+                           .grad_k = {by_token(grad_k), by_block(grad_k_blocks)},
+                           .grad_v = {by_token(grad_v), by_block(grad_v_blocks)},
+                           .kv_heads = int(k.size(2)),
+                           .q_blocks = queries.blocks(),
+                           .dense_blocks = std::max(1, dense_blocks),
+                           .heads_per_kv_head = group,
+                           .dense_readers = group * dense_blocks,
+                           .scale = float(scale),
+                           .scale_log2 = float(scale * std::numbers::log2e)};
+  layout.describe(params.q, q, params.queries);
+  layout.describe(params.grad_out, grad_out, params.queries);
+  layout.describe(params.k, k, params.keys);
+  layout.describe(params.v, v, params.keys);
+  with_types_of(q, [&]<class T, int kHeadDim>() { launch_key_gradients<T, kHeadDim>(target, blocks, params); });
 }
 
 }  // namespace
 }  // namespace attn::vsa
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, attn::vsa::forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(query_gradient, attn::vsa::query_gradient);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(key_gradients_workspace, attn::vsa::key_gradients_workspace);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(key_gradients, attn::vsa::key_gradients);

@@ -1,43 +1,33 @@
 // The thread that issues TMA for one operand's stages.
 #pragma once
 
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "pipeline.cuh"
+#include "tile.cuh"
 
 namespace attn::vsa {
 
-// A tile is stored as panels of kPanel channels, each with the 128-byte swizzle.
-inline constexpr int kRowBytes = 2 * kPanel, kPanelBytes = kTile * kRowBytes;
-
-template <int kHeadDim>
-using Tile = uint8_t[kHeadDim / kPanel][kPanelBytes];
-
-template <Operand kOperand, int kHeadDim>
+template <Operand kOperand, int kHeadDim, int kMembers>
 class Loader {
  public:
-  __device__ Loader(const ForwardParams& params, Pipeline& pipeline, Tile<kHeadDim>* stages)
-      : p_(params), pipeline_(pipeline), stages_(stages) {}
+  // `resident` is what these stages carry for a query tile, if anything.
+  __device__ Loader(Pipeline& pipeline, Tile<kHeadDim>* stages, const TileMaps& streamed, const TileMaps* resident)
+      : pipeline_(pipeline), stages_(stages), streamed_(streamed), resident_(resident) {}
 
   __device__ void run() {
     for (uint32_t number = 0;; ++number) {
       const Batch& batch = pipeline_.wait_batch(number);
-      const uint32_t kind = batch.loads[0].ticket.content();
+      const uint32_t kind = ticket_of(batch.loads[0]).content();
       if (kind == kStop) return;
-      const int sample = batch.item.batch, head = kind == kQuery ? batch.item.head : batch.item.kv_head;
       if (kind != kQuery) {
-        for_each(batch, [&](Load load) { load_keys(load, head, sample); });
-      } else if (kOperand == kKeys) {
-        for_each(batch, [&](Load load) {
-          claim(load.ticket, load.ticket.absent());
-          copy(p_.q, load.ticket, kTile, load.tile * kTile, 0, head, sample);
-        });
+        load_all(batch, streamed_, batch.item.kv_head);
+      } else if (resident_) {
+        load_all(batch, *resident_, batch.item.head);
       } else {
-        for_each(batch, [&](Load load) {
+        for_each(batch, [&](Ticket ticket, const Place&) {
           // Nobody takes this stage, but its barriers keep their phases, and each phase needs a waiter.
-          claim(load.ticket, kMembers);
-          pipeline_.loaded(kOperand, load.ticket).arrive();
-          pipeline_.loaded(kOperand, load.ticket).wait(load.ticket.place_parity());
+          claim(ticket, kMembers);
+          pipeline_.loaded(kOperand, ticket).arrive();
+          pipeline_.loaded(kOperand, ticket).wait(ticket.place_parity());
         });
       }
       pipeline_.batch_free(number).arrive();
@@ -45,14 +35,26 @@ class Loader {
   }
 
  private:
+  __device__ static Ticket ticket_of(const Place& load) { return {load.shape}; }
+
   template <class Visit>
   __device__ static void for_each(const Batch& batch, Visit visit) {
-    const Load* cursor = batch.loads;
-    for (Load load = *cursor; load.ticket.bits;) {
-      const Load next = *++cursor;
-      visit(load);
+    const Place* cursor = batch.loads;
+    for (Place load = *cursor; load.shape.bits;) {
+      const Place next = *++cursor;
+      visit(ticket_of(load), load);
       load = next;
     }
+  }
+
+  __device__ void load_all(const Batch& batch, const TileMaps& tensor, int head) {
+    const int plane = tensor.plane(batch.item.batch, head);
+    for_each(batch, [&](Ticket ticket, const Place& place) {
+      claim(ticket, ticket.absent());
+      Barrier& loaded = pipeline_.loaded(kOperand, ticket);
+      loaded.arrive_expecting(Tile<kHeadDim>::bytes(ticket));
+      stages_[ticket.stage(kOperand)].load(tensor, place, plane, loaded);
+    });
   }
 
   // Waits until the ticket's stage is free, and releases it again on behalf of absent members.
@@ -62,28 +64,10 @@ class Loader {
     free.arrive_if(absent, absent * kMemberThreads);
   }
 
-  // The box starts before the tile's first row, so that it ends with the last valid one. TMA fills
-  // the rows before 0 with zeros. Padding is therefore never read, whatever it holds.
-  __device__ void load_keys(Load load, int head, int sample) {
-    const int valid_rows = load.ticket.content(), rows = rows_of_class(load.ticket.size());
-    const CUtensorMap& map = (kOperand == kKeys ? p_.k : p_.v)[load.ticket.size()];
-    claim(load.ticket, load.ticket.absent());
-    copy(map, load.ticket, rows, valid_rows - rows, load.tile, head, sample);
-  }
-
-  __device__ void copy(const CUtensorMap& map, Ticket ticket, int rows, int row, int tile, int head, int sample) {
-    Barrier& loaded = pipeline_.loaded(kOperand, ticket);
-    loaded.arrive_expecting(rows * kHeadDim * 2);
-#pragma unroll
-    for (int panel = 0; panel < kHeadDim / kPanel; ++panel) {
-      cute::SM90_TMA_LOAD_5D::copy(&map, loaded.handle(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   stages_[ticket.stage(kOperand)][panel], panel * kPanel, row, tile, head, sample);
-    }
-  }
-
-  const ForwardParams& p_;
   Pipeline& pipeline_;
   Tile<kHeadDim>* stages_;
+  const TileMaps& streamed_;
+  const TileMaps* resident_;
 };
 
 }  // namespace attn::vsa

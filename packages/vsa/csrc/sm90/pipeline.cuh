@@ -23,69 +23,62 @@ inline constexpr uint32_t kBatch = 32, kQueueDepth = 4, kMemberThreads = 128;
 // planned and not yet consumed.
 inline constexpr uint32_t kPlaces = kBatch * kQueueDepth;
 
-// What a load brings: one of these, or a key tile's number of valid rows, 1 to kTile.
-// Queries travel through the K stages and leave their V stage empty.
-inline constexpr uint32_t kEndOfBatch = 0, kQuery = kTile + 1, kStop = kTile + 2;
+// What a load brings: one of these, or a key tile, named by the content of its `Shape`.
+// Q travels through the K stages, and dO, if any, through the V stages.
+inline constexpr uint32_t kEndOfBatch = 0, kQuery = 254, kStop = 255;
 
 // Neighbouring query tiles of one head.
 struct Item {
   int number, batch, head, kv_head, first_tile, width;
+  uint32_t members;  // those within `width` whose tile is not empty
 };
 
-// One load, as the math warpgroups see it. A slot is an index, with its lap's parity in the bit above.
-struct Ticket {
+// A load's shape, with its whereabouts in the unused bits. A slot is an index, with its lap's parity in
+// the bit above.   content:8 | absent members:2 | size class:2 | V slot:4 | K slot:4 | place slot:12
+struct Ticket : Shape {
   static constexpr uint32_t kPeriod = 2 * kPlaces * kStages<kKeys> * kStages<kValues>;
 
-  uint32_t bits;  // content:8 | absent members:2 | size class:2 | V slot:4 | K slot:4 | place slot:12
-
-  __device__ static Ticket of(uint32_t sequence, uint32_t content, uint32_t members) {
+  __device__ static Ticket of(uint32_t sequence, Shape shape, uint32_t absent) {
     const auto slot = [&](uint32_t stages) { return sequence % stages | (sequence / stages % 2) << 3; };
-    return {content << 24 | (kMembers - __popc(members)) << 22 | size_class(content) << 20 |
-            slot(kStages<kValues>) << 16 | slot(kStages<kKeys>) << 12 | sequence % (2 * kPlaces)};
+    return {{shape.bits | absent << 22 | slot(kStages<kValues>) << 16 | slot(kStages<kKeys>) << 12 |
+             sequence % (2 * kPlaces)}};
   }
-  __device__ uint32_t content() const { return bits >> 24; }
   __device__ uint32_t absent() const { return bits >> 22 & 3; }
-  __device__ uint32_t size() const { return bits >> 20 & 3; }
   __device__ uint32_t stage(Operand operand) const { return bits >> (12 + 4 * operand) & 7; }
   __device__ uint32_t stage_parity(Operand operand) const { return bits >> (15 + 4 * operand) & 1; }
   __device__ uint32_t place() const { return bits % kPlaces; }
   __device__ uint32_t place_parity() const { return bits / kPlaces & 1; }
 };
 
-// One load, as the loaders see it.
-struct alignas(8) Load {
-  Ticket ticket;
-  int tile;
-};
-
 // Up to kBatch loads of one item. Each list ends with a zero ticket.
 struct Batch {
   Item item;
-  Load loads[kBatch + 1];
-  Ticket tickets[kMembers][kBatch + 1];
+  Place loads[kBatch + 1];  // for the loaders; each shape is a ticket
+  Ticket tickets[kMostMembers][kBatch + 1];
 };
 
 class Pipeline {
  public:
   // Called by the whole CTA.
-  __device__ void init() {
+  __device__ void init(uint32_t members) {
     const uint32_t group = threadIdx.x / 128, i = threadIdx.x % 128;
     static_assert(kPlaces == 128);
     if (group < 2) loaded_[group][i].init(1);
-    if (group == 2 && i < 16) free_[i / 8][i % 8].init(kMembers * kMemberThreads);
-    if (group == 3 && i < kQueueDepth) {
+    if (group == 2 && i < 16) free_[i / 8][i % 8].init(members * kMemberThreads);
+    if (group == 2 && i < kQueueDepth) {
       batch_ready_[i].init(32);
-      batch_free_[i].init(kMembers * kMemberThreads + 2);
+      batch_free_[i].init(members * kMemberThreads + 2);
     }
   }
 
   // The planner warp's end of the queue.
+  template <int kMembers>
   class Writer {
    public:
     __device__ explicit Writer(Pipeline& pipeline) : pipeline_(pipeline), batches_(0), sequence_(0) {}
 
     // Queues one load for each lane that has members, in lane order.
-    __device__ void push(const Item& item, uint32_t content, uint32_t members, int tile) {
+    __device__ void push(const Item& item, Place place, uint32_t members) {
       const uint32_t at = batches_ % kQueueDepth, earlier = cuda::ptx::get_sreg_lanemask_lt();
       pipeline_.batch_free_[at].wait(~(batches_++ / kQueueDepth) & 1);
       Batch& batch = pipeline_.batches_[at];
@@ -94,9 +87,10 @@ class Pipeline {
       }
 
       const uint32_t lanes = __ballot_sync(kWholeWarp, members), rank = __popc(lanes & earlier);
-      const Ticket ticket = Ticket::of(sequence_ + rank, content, members);
-      if (members) batch.loads[rank] = {ticket, tile};
-      if (lane_id() == 0) batch.loads[__popc(lanes)] = {};
+      const Ticket ticket = Ticket::of(sequence_ + rank, place.shape, kMembers - __popc(members));
+      place.shape = ticket;
+      if (members) batch.loads[rank] = place;
+      if (lane_id() == 0) batch.loads[__popc(lanes)].shape = {};
       sequence_ = (sequence_ + __popc(lanes)) % Ticket::kPeriod;
 #pragma unroll
       for (int member = 0; member < kMembers; ++member) {

@@ -18,22 +18,25 @@
 
 namespace attn::vsa {
 
-class Planner {
+// In shared memory. The item is there too, because the planner may have only 32 registers.
+struct PlannerState {
   // Key tiles planned at once. Longer sequences take several passes over the lists.
   static constexpr int kWindowBits = 12, kWindow = 1 << kWindowBits, kWords = kWindow / 32;
-  static constexpr int kPiles = 1 + kMembers;  // pile 0 is the shared one
+
+  alignas(16) uint32_t bitmaps[kMostMembers][kWords];
+  uint16_t piles[kWindow];  // end to end; members << kWindowBits | tile within the window
+  Item item;
+};
+
+template <int kMembers>
+class Planner {
+  static constexpr int kWindowBits = PlannerState::kWindowBits, kWindow = PlannerState::kWindow;
+  static constexpr int kPiles = 1 + kMostMembers;  // pile 0 is the shared one
   static constexpr int kRoundsPerBatch = 32 / kPiles;
 
  public:
-  // In shared memory. The item is there too, because this warp has only 32 registers.
-  struct State {
-    alignas(16) uint32_t bitmaps[kMembers][kWords];
-    uint16_t piles[kWindow];  // end to end; members << kWindowBits | tile within the window
-    Item item;
-  };
-
-  __device__ Planner(const ForwardParams& params, Pipeline& pipeline, State& state)
-      : p_(params), writer_(pipeline), s_(state) {}
+  __device__ Planner(const Sweep& sweep, Pipeline& pipeline, PlannerState& state)
+      : p_(sweep), writer_(pipeline), s_(state) {}
 
   __device__ void run() {
     for (int number = blockIdx.x; number < p_.schedule.items; number = next_number()) {
@@ -41,15 +44,14 @@ class Planner {
       if (lane_id() == 0) s_.item = locate(number);
       __syncwarp();
       prefetch_lists();
-      const int member = lane_id();
-      writer_.push(s_.item, kQuery, member < s_.item.width ? 1 << member : 0, s_.item.first_tile + member);
+      push_queries();
 #pragma unroll 1
-      for (int window = 0; window < p_.k_tiles; window += kWindow) {
+      for (int window = 0; window < p_.keys.tiles; window += kWindow) {
         mark_lists(window);
         deal(window);
       }
     }
-    writer_.push(s_.item, kStop, lane_id() == 0 ? (1 << kMembers) - 1 : 0, 0);
+    writer_.push(s_.item, {Shape::of(kStop, 0)}, lane_id() == 0 ? (1 << kMembers) - 1 : 0);
   }
 
  private:
@@ -60,61 +62,73 @@ class Planner {
 
   __device__ Item locate(int number) const {
     const Schedule& schedule = p_.schedule;
-    const bool wide = number < schedule.wide_items;
-    const int width = wide ? kMembers : schedule.tail_width;
+    const int after_lead = number - schedule.lead_items;
+    const int width = after_lead < schedule.wide_items ? kMembers : schedule.tail_width;
     int flat_head, cut, batch, head;
-    if (wide) {
-      p_.wide_items_per_head(flat_head, cut, number);
+    if (after_lead < 0) {
+      schedule.lead_items_per_head(flat_head, cut, number);
+    } else if (after_lead < schedule.wide_items) {
+      schedule.wide_items_per_head(flat_head, cut, after_lead);
     } else {
-      p_.tail_items_per_head(flat_head, cut, number - schedule.wide_items + schedule.tail_start);
+      schedule.tail_items_per_head(flat_head, cut, after_lead - schedule.wide_items + schedule.tail_start);
     }
     p_.heads(batch, head, flat_head);
+    const int first_tile = cut * width + (after_lead < 0 ? 0 : schedule.lead_tiles);
     return {.number = number,
             .batch = batch,
             .head = head,
             .kv_head = p_.heads_per_kv_head.div(head),
-            .first_tile = cut * width,
-            .width = min(width, p_.q_tiles.divisor - cut * width)};
+            .first_tile = first_tile,
+            .width = min(width, (after_lead < 0 ? schedule.lead_tiles : p_.queries.tiles) - first_tile)};
   }
 
-  __device__ const int* row_of(const int* tensor, const Strides& strides, int member) const {
-    return tensor + strides.offset(s_.item.batch, s_.item.head, (s_.item.first_tile + member) >> p_.tile_shift);
-  }
+  __device__ int block_of(int member) const { return (s_.item.first_tile + member) >> p_.queries.tile_shift; }
 
   // Asks for the start of everything that the item reads, so that the latencies overlap.
   __device__ void prefetch_lists() const {
     const auto prefetch = [](const int* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
     const int member = lane_id() / 8, entry = lane_id() % 8 * 8;
-    if (member < s_.item.width) {
-      if (entry < p_.max_count) prefetch(row_of(p_.indices, p_.index_strides, member) + entry);
-      if (p_.counts) prefetch(row_of(p_.counts, p_.count_strides, member));
-    } else if (p_.block_lengths && entry << p_.tile_shift < p_.k_tiles) {
-      prefetch(p_.block_lengths + entry);
+    const Lists& lists = p_.lists;
+    if (member >= s_.item.width) {
+      if (p_.keys.block_lengths && entry < p_.keys.blocks()) prefetch(p_.keys.block_lengths + entry);
+    } else if (const int row = block_of(member) - lists.dense_blocks; row >= 0) {
+      if (entry < lists.max_count) prefetch(lists.indices.row<int>(s_.item.batch, s_.item.head, row) + entry);
+      if (lists.counts.data) prefetch(lists.counts.row<int>(s_.item.batch, s_.item.head, row));
     }
+  }
+
+  __device__ void push_queries() {
+    const int member = lane_id();
+    Place place = member < s_.item.width ? p_.queries.place(s_.item.first_tile + member) : Place{};
+    const uint32_t members = __ballot_sync(kWholeWarp, place.shape.content());
+    if (member == 0) s_.item.members = members;
+    __syncwarp();
+    place.shape = Shape::of(kQuery, place.shape.size());
+    writer_.push(s_.item, place, members & 1 << member);
   }
 
   // Pushes one key tile per lane, except where `members` is empty or the tile has no valid row.
   __device__ void push_keys(uint32_t members, int tile) {
-    int rows = members ? min(kTile, p_.k_length - tile * kTile) : 0;
-    if (members && p_.block_lengths) {
-      const int block = tile >> p_.tile_shift, rows_before = (tile - (block << p_.tile_shift)) * kTile;
-      rows = min(rows, max(__ldg(p_.block_lengths + block), 0) - rows_before);
-    }
-    writer_.push(s_.item, rows, rows > 0 ? members : 0, tile);
+    const Place place = members && tile < p_.keys.tiles ? p_.keys.place(tile) : Place{};
+    writer_.push(s_.item, place, place.shape.content() ? members : 0);
   }
 
   __device__ void mark_lists(int window) {
 #pragma unroll
-    for (int member = 0; member < kMembers; ++member) {
-      static_assert(kWords == 4 * 32);
+    for (int member = 0; member < kMostMembers; ++member) {
+      static_assert(PlannerState::kWords == 4 * 32);
       reinterpret_cast<uint4*>(s_.bitmaps[member])[lane_id()] = {};
     }
     __syncwarp();
 #pragma unroll 1
-    for (int member = 0; member < s_.item.width; ++member) {
-      const int* list = row_of(p_.indices, p_.index_strides, member);
-      const int count =
-          p_.counts ? min(p_.max_count, __ldg(row_of(p_.counts, p_.count_strides, member))) : p_.max_count;
+    for (int member = 0; member < kMembers; ++member) {
+      if (!(s_.item.members >> member & 1)) continue;
+      if (block_of(member) < p_.lists.dense_blocks) {
+        mark_all(member, window);
+        continue;
+      }
+      const int* list = p_.lists.entries(s_.item.batch, s_.item.head, block_of(member));
+      const int count = p_.lists.count(s_.item.batch, s_.item.head, block_of(member));
       const auto entry = [&](int start) { return start + lane_id() < count ? __ldg(list + start + lane_id()) : -1; };
       int block = entry(0), ahead = entry(32);
 #pragma unroll 1
@@ -127,13 +141,20 @@ class Planner {
     __syncwarp();
   }
 
+  __device__ void mark_all(int member, int window) {
+    const int tiles = min(kWindow, p_.keys.tiles - window);
+#pragma unroll 1
+    for (int word = lane_id(); 32 * word < tiles; word += 32) {
+      s_.bitmaps[member][word] = ~0u >> max(0, 32 * (word + 1) - tiles);
+    }
+  }
+
   // Marks one block per lane. A block that is marked already counts again, so it goes out at once.
   __device__ void mark(int member, uint32_t block, int window) {
-    const uint32_t last_block = uint32_t(p_.k_tiles - 1) >> p_.tile_shift;
-    const uint32_t offset = (block << p_.tile_shift) - window;
-    const int tiles = 1 << p_.tile_shift;
+    const uint32_t offset = (block << p_.keys.tile_shift) - window;
+    const int tiles = 1 << p_.keys.tile_shift;
     bool repeated = false;
-    if (block <= last_block && offset < kWindow) {
+    if (block < uint32_t(p_.keys.blocks()) && offset < kWindow) {
       const uint32_t bits = ((1u << tiles) - 1) << offset % 32;
       repeated = atomicOr(&s_.bitmaps[member][offset / 32], bits) & bits;
     }
@@ -154,7 +175,8 @@ class Planner {
   // the piles are filled, and on one round while they are dealt.
   __device__ void deal(int window) {
     const int pile = lane_id() % kPiles, row = lane_id() / kPiles;
-    const int words_per_row = (min(kWindow, p_.k_tiles - window) + 32 * kRoundsPerBatch - 1) / (32 * kRoundsPerBatch);
+    const int words_per_row =
+        (min(kWindow, p_.keys.tiles - window) + 32 * kRoundsPerBatch - 1) / (32 * kRoundsPerBatch);
     const int first_word = row * words_per_row, last_word = first_word + words_per_row;
 
     int mine = 0, listed = 0;
@@ -210,9 +232,9 @@ class Planner {
     }
   }
 
-  const ForwardParams& p_;
-  Pipeline::Writer writer_;
-  State& s_;
+  const Sweep& p_;
+  Pipeline::Writer<kMembers> writer_;
+  PlannerState& s_;
 };
 
 }  // namespace attn::vsa

@@ -1,4 +1,4 @@
-"""`video_sparse_attention`: its checks, and the way from raster order to blocks and back."""
+"""`video_sparse_attention`: its arguments and their checks."""
 
 import math
 import operator
@@ -10,8 +10,8 @@ from attn_core._errors import one_of
 from attn_core._ops import checks
 from attn_core._ops.block_sparse import BLOCK_SIZES
 from attn_vsa import _coarse
-from attn_vsa._tiled import tiled_attention
-from attn_vsa._tiling import Tiling, Triple
+from attn_vsa._routes import attend_video
+from attn_vsa._tiling import Triple, count_blocks
 
 
 def checked_triple(name: str, value: Sequence[int], lowest: int) -> Triple:
@@ -28,11 +28,19 @@ def checked_tile(name: str, tile: Sequence[int]) -> Triple:
     return frames, height, width
 
 
-def checked_grid(grid: Sequence[int], tokens: int) -> Triple:
+def checked_prefix(prefix: int | Sequence[int]) -> tuple[int, ...]:
+    segments = prefix if isinstance(prefix, (tuple, list)) else (prefix,)
+    if not all(checks.is_int(tokens) and tokens >= 0 for tokens in segments):
+        raise ValueError(f"prefix is {prefix!r}; it takes a number of tokens from 0, or a sequence of such numbers")
+    return tuple(int(tokens) for tokens in segments if tokens)
+
+
+def checked_grid(grid: Sequence[int], tokens: int, prefix_tokens: int = 0) -> Triple:
     grid = checked_triple("grid", grid, 0)
-    if math.prod(grid) != tokens:
+    if math.prod(grid) != tokens - prefix_tokens:
+        less = f", less the prefix of {prefix_tokens}" if prefix_tokens else ""
         raise ValueError(
-            f"grid is {grid}, which holds {math.prod(grid)} tokens; its product must be q's length, {tokens}"
+            f"grid is {grid}, which holds {math.prod(grid)} tokens; its product must be q's length, {tokens}{less}"
         )
     return grid
 
@@ -81,7 +89,9 @@ def video_sparse_attention(
     topk: int | None = None,
     gate: Tensor | None = None,
     tile: Sequence[int] = (4, 4, 4),
+    prefix: int | Sequence[int] = 0,
     scale: float | None = None,
+    deterministic: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """Video Sparse Attention: each 3-D tile of queries attends to the tiles of keys whose means score highest.
@@ -89,36 +99,31 @@ def video_sparse_attention(
     Gradients reach q, k, v and gate; none passes through the choice of tiles.
 
     Args:
-        q: [B, L, H, D], in raster order: width varies fastest, then height, then frames.
+        q: [B, L, H, D]: any prefix, then the video in raster order: width varies fastest, then height, then frames.
         k: [B, L, Hkv, D], where Hkv divides H.
         v: the same shape as k.
-        grid: (frames, height, width) in tokens; their product is L.
+        grid: (frames, height, width) in tokens; their product is L less the prefix.
         sparsity: the share of tiles to drop, in [0, 1). Of N tiles, ceil((1 - sparsity) * N) are kept.
         topk: the number of tiles to keep, instead of `sparsity`. More than N means all.
         gate: q's shape. Multiplies the coarse output, attention between the tiles' means, which is then added.
             None leaves the coarse output out, so that sparsity 0 is dense attention.
         tile: (frames, height, width) of a tile, with a volume of 64, 128 or 256.
+        prefix: how many tokens, such as text or audio, come before the video. They see and are seen by every token,
+            and `sparsity` and `topk` count only the video's tiles. For the coarse output they are averaged in runs
+            of a tile's volume; give the lengths of several segments to keep those from sharing a run.
         scale: multiplies the scores of both stages; by default D ** -0.5.
+        deterministic: use only a backend whose results and gradients have the same bits in every run.
         backend: the implementation of `block_sparse_attention` to use; by default the best that accepts the call.
 
     Returns:
-        [B, L, H, D] in raster order and q's dtype.
+        [B, L, H, D] in q's order and dtype.
     """
     q, k, v, gate = checked_activations(q, k, v, gate)
     scale = checks.checked_scale(scale, operator.index(q.shape[3]))
-    tiling = Tiling.of(checked_grid(grid, q.shape[1]), checked_tile("tile", tile), q.device)
-    count = checked_topk(sparsity, topk, tiling.block_lengths.shape[0])
-
-    out = tiled_attention(
-        tiling.tile(q),
-        tiling.tile(k),
-        tiling.tile(v),
-        q_lengths=tiling.block_lengths,
-        k_lengths=tiling.block_lengths,
-        block_size=tiling.block_size,
-        topk=count,
-        gate=None if gate is None else tiling.tile(gate),
-        scale=scale,
+    prefix, tile = checked_prefix(prefix), checked_tile("tile", tile)
+    grid = checked_grid(grid, q.shape[1], sum(prefix))
+    count = checked_topk(sparsity, topk, count_blocks(prefix, grid, tile)[1])
+    return attend_video(
+        q, k, v, gate, prefix=prefix, grid=grid, tile=tile, topk=count, scale=scale, deterministic=deterministic,
         backend=backend,
-    )
-    return tiling.untile(out)
+    )  # fmt: skip

@@ -10,7 +10,7 @@ _SUPPORT = Support(
     min_capability=(8, 0),
     dtypes=(torch.bfloat16, torch.float16),
     dims={"head_dim": (64, 128), "block_size": (64, 128, 256)},
-    features=("gqa", "lse"),
+    features=("gqa", "lse", "deterministic"),
     backward=True,
 )
 
@@ -31,11 +31,10 @@ TRITON = Implementation(
 SM90 = Implementation(
     name="vsa.sm90",
     op="block_sparse_attention",
-    forward="attn_vsa.backends.sm90:forward",
+    forward="attn_vsa.backends.sm90.block_sparse:forward",
     supports=replace(_SUPPORT, archs=("sm90",)),
     priority=100,
     images="attn_vsa",
-    backward_from=TRITON.name,
     evidence={"sm90": Evidence.HARDWARE},
 )
 
@@ -46,15 +45,19 @@ PLUGIN = Plugin(
         Command(name="vsa", target="attn_vsa.demo.command:demo", help="VSA on a moving clip", priority=100),
         Command(name="wan", target="attn_vsa.demo.wan:demo", help="Denoising steps through diffusers"),
     ),
-    benchmarks=(
-        Command(name="vsa-forward", target="attn_vsa.bench.forward:full_blocks", help="Forward on full blocks"),
-        Command(name="vsa-ragged", target="attn_vsa.bench.forward:ragged", help="Forward on Wan's ragged grids"),
-        Command(name="vsa-triton", target="attn_vsa.bench.forward:portable", help="Triton forward on full blocks"),
-        Command(
-            name="vsa-shapes",
-            target="attn_vsa.bench.forward:other_shapes",
-            help="Forward at other block sizes and head dims",
-        ),
-        Command(name="vsa-host", target="attn_vsa.bench.forward:host_time", help="Host time of a call on tiny tensors"),
+    benchmarks=tuple(
+        Command(name=name, target=f"attn_vsa.bench.{target}", help=description)
+        for name, target, description in (
+            ("vsa-forward", "block_sparse:full_blocks", "Forward on full blocks"),
+            ("vsa-ragged", "block_sparse:ragged", "Forward on Wan's ragged grids"),
+            ("vsa-backward", "block_sparse:backward", "Backward on full blocks"),
+            ("vsa-uneven", "block_sparse:uneven_backward", "Backward on local and hot-column lists"),
+            ("vsa-whole", "whole_op:wan", "The whole op at Wan's sizes; memory in multiples of q"),
+            ("vsa-long", "whole_op:long_video", "The whole op at ten times 480p; memory in multiples of q"),
+            ("vsa-dense", "whole_op:dense", "The whole op at sparsity 0; memory in multiples of q"),
+            ("vsa-triton", "block_sparse:portable", "Triton forward on full blocks"),
+            ("vsa-shapes", "block_sparse:other_shapes", "Forward at other block sizes and head dims"),
+            ("vsa-host", "block_sparse:host_time", "Host time of a call on tiny tensors"),
+        )
     ),
 )

@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from attn_core._ops import checks
-from attn_vsa._attention import checked_activations, checked_tile, checked_topk, checked_triple, video_sparse_attention
+from attn_vsa._attention import (
+    checked_activations,
+    checked_prefix,
+    checked_tile,
+    checked_topk,
+    checked_triple,
+    video_sparse_attention,
+)
 
 __all__ = ["ulysses_attention"]
 
@@ -36,11 +43,13 @@ def _checked(
     if q.shape[2] % ranks or k.shape[2] % ranks:
         raise ValueError(f"q has {q.shape[2]} heads and k {k.shape[2]}; the {ranks} ranks must divide both")
     checked_topk(options["sparsity"], options["topk"], 1)
+    checks.check_flag("deterministic", options["deterministic"])
     tensors = [q, k, v] if gate is None else [q, k, v, gate]
     return tensors, {
         **options,
         "grid": checked_triple("grid", options["grid"], 0),
         "tile": checked_tile("tile", options["tile"]),
+        "prefix": checked_prefix(options["prefix"]),
         "scale": checks.checked_scale(options["scale"], q.shape[3]),
         "batch, heads and head_dim": [(x.shape[0], *x.shape[2:]) for x in tensors],
         "dtype": str(q.dtype),
@@ -80,15 +89,17 @@ def ulysses_attention(
     topk: int | None = None,
     gate: Tensor | None = None,
     tile: Sequence[int] = (4, 4, 4),
+    prefix: int | Sequence[int] = 0,
     scale: float | None = None,
+    deterministic: bool = False,
     backend: str | None = None,
     group: dist.ProcessGroup | DeviceMesh | None = None,
     lengths: Sequence[int] | None = None,
 ) -> Tensor:
     """`video_sparse_attention` on a sequence that is sharded over a group. Every rank of it must call this.
 
-    q, k, v, gate and the result are this rank's run of the raster order, [B, L_rank, H, D]. The runs follow each
-    other in rank order and may have any lengths. `grid` is the whole video's. The ranks must divide H and Hkv.
+    q, k, v, gate and the result are this rank's run of the sequence, [B, L_rank, H, D]. The runs follow each other
+    in rank order and may have any lengths. `grid` and `prefix` describe the whole. The ranks must divide H and Hkv.
 
     Args:
         group: a process group or one-dimensional mesh; by default all ranks.
@@ -107,7 +118,9 @@ def ulysses_attention(
         "sparsity": sparsity,
         "topk": topk,
         "tile": tile,
+        "prefix": prefix,
         "scale": scale,
+        "deterministic": deterministic,
         "backend": backend,
     }
     if lengths is None:
@@ -115,10 +128,11 @@ def ulysses_attention(
     else:
         tensors, _ = _checked(q, k, v, gate, options, ranks)
     length, lengths = tensors[0].shape[1], list(lengths)
-    if len(lengths) != ranks or sum(lengths) != math.prod(grid) or lengths[dist.get_rank(group)] != length:
+    tokens = sum(checked_prefix(prefix)) + math.prod(grid)
+    if len(lengths) != ranks or sum(lengths) != tokens or lengths[dist.get_rank(group)] != length:
         raise ValueError(
             f"the ranks' lengths are {lengths}, and q has {length} tokens here; it takes one length for each of the "
-            f"{ranks} ranks, adding up to the {math.prod(grid)} tokens of the grid {tuple(grid)}"
+            f"{ranks} ranks, adding up to the {tokens} tokens of the grid {tuple(grid)} and any prefix"
         )
 
     # [ranks, L_rank, B, heads, D] goes out, and [L, B, heads, D] comes in, with all tensors' heads side by side.

@@ -64,4 +64,13 @@ __device__ uint32_t pack(float first, float second) {
   return word;
 }
 
+template <class T>
+__device__ float2 unpack(uint32_t word) {
+  if constexpr (std::is_same_v<T, cutlass::bfloat16_t>) {
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(word));
+  }
+}
+
 }  // namespace attn

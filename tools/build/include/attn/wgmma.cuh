@@ -14,7 +14,10 @@ namespace attn::wgmma {
 namespace gmma = cute::SM90::GMMA;
 using Major = gmma::Major;
 
-// Descriptor of a B operand stored as panels of 128-byte rows with the 128-byte swizzle.
+// The column of accumulator element i in the lanes that are multiples of 4.
+__device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+// Descriptor of an operand stored as panels of 128-byte rows with the 128-byte swizzle.
 // `panel_bytes` separates panels along N, and matters only when N is the contiguous axis.
 __device__ inline uint64_t descriptor(uint32_t shared_address, uint32_t panel_bytes) {
   constexpr uint64_t kEightRows = uint64_t{1024 >> 4} << 32, kSwizzle128 = uint64_t{1} << 62;
@@ -36,6 +39,19 @@ template <class T, Major kMajorB, int kHalfN>
 __device__ void multiply(float (&d)[kHalfN], const uint32_t* a, uint64_t b, bool accumulate) {
   using Shape = cute::Shape<cute::_64, cute::Int<2 * kHalfN>, cute::_16>;
   using Atom = decltype(gmma::rs_op_selector<T, T, float, Shape, Major::K, kMajorB>());
+  issue<Atom>(d, a, b, accumulate, std::make_index_sequence<kHalfN>{});
+}
+
+template <class Atom, size_t... kIndex>
+__device__ void issue(float* d, uint64_t a, uint64_t b, bool accumulate, std::index_sequence<kIndex...>) {
+  Atom::fma(a, b, d[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+// With A in shared memory too. Both operands are K-major.
+template <class T, int kHalfN>
+__device__ void multiply_shared(float (&d)[kHalfN], uint64_t a, uint64_t b, bool accumulate) {
+  using Shape = cute::Shape<cute::_64, cute::Int<2 * kHalfN>, cute::_16>;
+  using Atom = decltype(gmma::ss_op_selector<T, T, float, Shape, Major::K, Major::K>());
   issue<Atom>(d, a, b, accumulate, std::make_index_sequence<kHalfN>{});
 }
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-
-from torch import Tensor
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,13 +10,19 @@ class Race:
     """One workload, computed by several contenders."""
 
     label: str
-    contenders: Mapping[str, Callable[[], Tensor]]
+    contenders: Mapping[str, Callable[[], Any]]
     """Ours first, then the peers."""
-    error: Callable[[str, Tensor], float]
+    error: Callable[[str, Any], float]
     """Given a contender's name and result, the relative L2 error against the fp32 reference."""
     flops: float = 0
     host_time: bool = False
     """Time how long a call keeps the host busy, not the device."""
+    replays: bool = True
+    """A short call may be replayed from a CUDA graph. A backward whose forward ran outside the graph cannot."""
+    memory_unit: int = 0
+    """If set, each contender's peak extra GPU memory is reported, in multiples of so many bytes."""
+    most_rounds: int | None = None
+    """For slow workloads: a cap on the turns that each contender takes."""
 
 
 @dataclass(frozen=True, kw_only=True)

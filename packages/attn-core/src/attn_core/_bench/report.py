@@ -18,7 +18,7 @@ def _cell(entry: Entry | None) -> str:
     if entry is None or entry.seconds is None:
         return "failed" if entry else ""
     rate = f", {entry.tflops:.{0 if entry.tflops >= 10 else 3}f} TFLOPS" if entry.tflops else ""
-    return duration(entry.seconds) + rate
+    return duration(entry.seconds) + rate + (f", memory {entry.memory:.2f}" if entry.memory else "")
 
 
 def _names(suite: SuiteResult) -> list[str]:

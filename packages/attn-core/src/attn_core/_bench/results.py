@@ -20,6 +20,8 @@ class Entry:
     tflops: float | None = None
     speedup: float | None = None
     """For a peer, its time over ours."""
+    memory: float | None = None
+    """The peak of what a call allocates, its results included, in the race's unit."""
 
 
 @dataclass
@@ -44,20 +46,32 @@ class SuiteResult:
         return {name: statistics.geometric_mean(values) for name, values in speedups.items()}
 
 
-def _checked(race: Race, name: str) -> Entry:
+def _with_memory(race: Race, name: str, device: torch.device) -> tuple[object, float | None]:
+    if not race.memory_unit or device.type != "cuda":
+        return race.contenders[name](), None
+    race.contenders[name]()  # libraries allocate their lasting workspaces in a first call
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    return race.contenders[name](), (torch.cuda.max_memory_allocated(device) - before) / race.memory_unit
+
+
+def _checked(race: Race, name: str, device: torch.device) -> Entry:
     try:
-        error = race.error(name, race.contenders[name]())
+        result, memory = _with_memory(race, name, device)
+        error = race.error(name, result)
     except Exception as exception:
         return Entry(name, failure=f"{type(exception).__name__}: {exception}")
     if not error <= ERROR_LIMIT:
         return Entry(name, failure=f"wrong result: relative error {error:.3g}, above {ERROR_LIMIT}")
-    return Entry(name, error=error)
+    return Entry(name, error=error, memory=memory)
 
 
 def run_race(race: Race, device: torch.device, rounds: int) -> Row:
-    entries = [_checked(race, name) for name in race.contenders]
+    entries = [_checked(race, name, device) for name in race.contenders]
     right = {entry.name: race.contenders[entry.name] for entry in entries if not entry.failure}
-    seconds = median_seconds(right, device, rounds, host_time=race.host_time)
+    seconds = median_seconds(
+        right, device, min(rounds, race.most_rounds or rounds), host_time=race.host_time, replays=race.replays
+    )
     ours = seconds.get(entries[0].name)
     for entry in entries:
         if entry.name in seconds:

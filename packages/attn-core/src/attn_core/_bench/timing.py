@@ -35,11 +35,11 @@ def _repeated(work: Work, calls: int) -> Work:
     return run
 
 
-def _device_timer(work: Work) -> Callable[[], Reading]:
+def _device_timer(work: Work, replays: bool) -> Callable[[], Reading]:
     once = min(_device_turn(work, 1)() for _ in range(2))
     calls = max(1, round(_TURN / once))
     turn = _repeated(work, calls)
-    if once < _GRAPH_BELOW:
+    if replays and once < _GRAPH_BELOW:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             turn()
@@ -62,12 +62,13 @@ def _host_timer(work: Work, device: torch.device) -> Callable[[], Reading]:
 
 
 def median_seconds(
-    contenders: Mapping[str, Work], device: torch.device, rounds: int, *, host_time: bool = False
+    contenders: Mapping[str, Work], device: torch.device, rounds: int, *, host_time: bool = False, replays: bool = True
 ) -> dict[str, float]:
     """Each contender's time a call. All must have run once already. One more round comes first and is dropped."""
     on_device = device.type == "cuda" and not host_time
     timers = {
-        name: _device_timer(work) if on_device else _host_timer(work, device) for name, work in contenders.items()
+        name: _device_timer(work, replays) if on_device else _host_timer(work, device)
+        for name, work in contenders.items()
     }
     readings = [{name: take_turn() for name, take_turn in timers.items()} for _ in range(rounds + 1)][1:]
     return {name: statistics.median(each[name]() for each in readings) for name in contenders}

@@ -98,6 +98,13 @@ def _long_lists(inputs: Inputs) -> Problem:
     return _problem(inputs, heads=1, k_blocks=blocks, listed=blocks - 3, counts=counts, shuffled=True)
 
 
+def _hot_column(inputs: Inputs) -> Problem:
+    """One key block that every query block lists, and one that most list twice."""
+    q_blocks = 37 if inputs.device.type == "cuda" else 4
+    lists = [[2, 0, 4, 4], [1, 2, -1, -1], [4, 2, 4, -1]]
+    return _problem(inputs, kv_heads=1, q_blocks=q_blocks, lists=lists, lengths=[64, 64, 40, 64, 10], cut=(50, 0))
+
+
 SCENARIOS: dict[str, Scenario] = {
     "full_blocks": _problem,
     "every_block_listed": partial(_problem, listed=5),
@@ -135,4 +142,5 @@ SCENARIOS: dict[str, Scenario] = {
     "broadcast": _broadcast,
     "many_rows": _many_rows,
     "long_lists": _long_lists,
+    "hot_column": _hot_column,
 }

@@ -62,7 +62,7 @@ def cases_of(implementation: Implementation) -> list[Case]:
 
 
 @contextlib.contextmanager
-def _hostile_conditions() -> Iterator[None]:
+def hostile_conditions() -> Iterator[None]:
     """Uninitialised tensors hold NaN, so an element left unwritten shows, and bad indices reach the kernel."""
 
     def poisoned(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -144,7 +144,7 @@ def run_case(case: Case, device: torch.device) -> None:
         )
         return candidate.reasons
 
-    with _hostile_conditions():
+    with hostile_conditions():
         if reasons := refusals(needs_grad=False):
             raise Declined("; ".join(reasons))
         q, _, v = problem.qkv

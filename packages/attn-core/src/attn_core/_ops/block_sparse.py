@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_core import _settings
-from attn_core._custom_ops import Forward
+from attn_core._custom_ops import Backward, Forward
 from attn_core._dispatch import planned, resolve
 from attn_core._errors import one_of
 from attn_core._ops import block_sparse_reference, checks
@@ -16,7 +16,7 @@ from attn_core._ops.contract import Op
 OP = Op(
     name="block_sparse_attention",
     dims={"head_dim": 128, "block_size": 64},
-    features=("gqa", "lse"),
+    features=("gqa", "lse", "deterministic"),
     reference="attn_core._ops.block_sparse_reference:forward",
     cases="attn_core._conformance.block_sparse_cases:SCENARIOS",
 )
@@ -79,11 +79,22 @@ def _check_contents(
         _check_range("block_lengths", block_lengths, 0, block_size)
 
 
-def _as_int32(values: Tensor) -> Tensor:
+def as_int32(values: Tensor) -> Tensor:
     """With a contiguous last axis. A value beyond 32 bits stays out of range instead of wrapping."""
     if values.dtype != torch.int32:
         values = values.clamp(-1, 2**31 - 1).int()
     return values if values.stride(-1) == 1 else values.contiguous()
+
+
+def resolve_forward(
+    q: Tensor, k: Tensor, v: Tensor, block_size: int, return_lse: bool, deterministic: bool, backend: str | None
+) -> Forward:
+    """The implementation for tensors that have been checked."""
+    checks.check_flag("return_lse", return_lse)
+    checks.check_flag("deterministic", deterministic)
+    dims = (("head_dim", operator.index(q.shape[3])), ("block_size", block_size))
+    features = OP.features_used(q.shape[2] != k.shape[2], return_lse, deterministic)
+    return resolve(OP.name, (q, k, v), dims, features, backend)
 
 
 class _Plan(NamedTuple):
@@ -96,17 +107,13 @@ class _Plan(NamedTuple):
 
 def _plan(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None,
-    block_size: int, scale: float | None, return_lse: bool, backend: str | None,
+    block_size: int, scale: float | None, return_lse: bool, deterministic: bool, backend: str | None,
 ) -> _Plan:  # fmt: skip
     checks.check_qkv(q, k, v)
     head_dim, block_size = operator.index(q.shape[3]), checked_block_size(block_size)
     _check_lists(q, k, indices, counts, block_lengths, block_size)
-    checks.check_flag("return_lse", return_lse)
     scale = checks.checked_scale(scale, head_dim)
-
-    dims = (("head_dim", head_dim), ("block_size", block_size))
-    features = OP.features_used(q.shape[2] != k.shape[2], return_lse)
-    forward = resolve(OP.name, (q, k, v), dims, features, backend)
+    forward = resolve_forward(q, k, v, block_size, return_lse, deterministic, backend)
     lists = [x for x in (indices, counts, block_lengths) if x is not None]
     return _Plan(
         block_sparse_reference.forward if indices.numel() == 0 or k.numel() == 0 else forward,
@@ -117,17 +124,30 @@ def _plan(
     )
 
 
+def bound_backward(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor, block_lengths: Tensor,
+    block_size: int, backend: str | None,
+) -> Backward | None:  # fmt: skip
+    """The call's gradients as a function of `(grad_out, out, lse)`, if its backend registered a backward op."""
+    plan = _plan(q, k, v, indices, counts, block_lengths, block_size, None, True, False, backend)
+    if plan.checks_contents:
+        _check_contents(k, indices, counts, block_lengths, block_size)
+    arguments = (q, k, v, *map(as_int32, (indices, counts, block_lengths)), block_size, plan.scale)
+    backward = getattr(plan.forward, "backward", None)
+    return None if backward is None else lambda *results: backward(*results, *arguments)
+
+
 @overload
 def block_sparse_attention(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None = ..., *, block_size: int = ...,
     block_lengths: Tensor | None = ..., scale: float | None = ..., return_lse: Literal[False] = ...,
-    backend: str | None = ...
+    deterministic: bool = ..., backend: str | None = ...
 ) -> Tensor: ...  # fmt: skip
 @overload
 def block_sparse_attention(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None = ..., *, block_size: int = ...,
     block_lengths: Tensor | None = ..., scale: float | None = ..., return_lse: Literal[True],
-    backend: str | None = ...
+    deterministic: bool = ..., backend: str | None = ...
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def block_sparse_attention(
     q: Tensor,
@@ -140,6 +160,7 @@ def block_sparse_attention(
     block_lengths: Tensor | None = None,
     scale: float | None = None,
     return_lse: bool = False,
+    deterministic: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention in which each block of queries sees only the key blocks that it lists, under one softmax.
@@ -156,17 +177,19 @@ def block_sparse_attention(
             The other keys and values may hold anything, NaN included, and their gradient is 0.
         scale: multiplies the scores; by default D ** -0.5.
         return_lse: also return the natural log of each softmax's denominator, fp32 [B, Sq, H], without gradient.
+        deterministic: use only a backend whose results and gradients have the same bits in every run.
         backend: the implementation to use; by default the best that accepts the call.
 
     Returns:
         [B, Sq, H, D] in q's dtype. A query that sees nothing gives 0, with an lse of -inf.
     """
     q, k, v = checks.autocast_qkv(q, k, v)
-    plan = planned(_plan, (q, k, v, indices, counts, block_lengths), (block_size, scale, return_lse, backend))
+    options = (block_size, scale, return_lse, deterministic, backend)
+    plan = planned(_plan, (q, k, v, indices, counts, block_lengths), options)
     if plan.checks_contents:
         _check_contents(k, indices, counts, block_lengths, plan.block_size)
     if plan.converts_lists:
-        indices = _as_int32(indices)
-        counts, block_lengths = (None if x is None else _as_int32(x) for x in (counts, block_lengths))
+        indices = as_int32(indices)
+        counts, block_lengths = (None if x is None else as_int32(x) for x in (counts, block_lengths))
     out, lse = plan.forward(q, k, v, indices, counts, block_lengths, plan.block_size, plan.scale, return_lse)
     return (out, lse) if return_lse else out

@@ -27,11 +27,14 @@ class _Rows:
         rows = x[self.batch, self.token, self.head].to(softmax.working_dtype(x))
         return rows.masked_fill_(~self.valid[..., None], 0)
 
-    def add_to(self, x: Tensor, rows: Tensor) -> None:
-        """x must be contiguous."""
+    def add_to(self, x: Tensor, rows: Tensor, *, overlapping: bool = False) -> None:
+        """x must be contiguous. Rows that are `overlapping` are added in a fixed order."""
         flat = (self.batch * x.shape[1] + self.token) * x.shape[2] + self.head
         rows = rows.masked_fill_(~self.valid[..., None], 0).to(x.dtype)
-        x.flatten(0, 2).index_add_(0, flat.flatten(), rows.flatten(0, 1))
+        if overlapping and x.is_cuda:  # there index_add_ uses atomics
+            x.flatten(0, 2).index_put_((flat.flatten(),), rows.flatten(0, 1), accumulate=True)
+        else:
+            x.flatten(0, 2).index_add_(0, flat.flatten(), rows.flatten(0, 1))
 
 
 def _runs(
@@ -74,8 +77,8 @@ def _backward(
             queries.gather(grad_out), queries.gather(q), keys.gather(k), keys.gather(v), keys.valid[:, None], scale
         )
         queries.add_to(grad_q, dq)
-        keys.add_to(grad_k, dk)
-        keys.add_to(grad_v, dv)
+        keys.add_to(grad_k, dk, overlapping=True)
+        keys.add_to(grad_v, dv, overlapping=True)
     return grad_q.to(q.dtype), grad_k.to(k.dtype), grad_v.to(v.dtype)
 
 

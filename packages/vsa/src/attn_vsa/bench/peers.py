@@ -1,48 +1,82 @@
-"""Other libraries' kernels on our workloads. Each takes and returns [B, H, S, D], prepared outside the timing."""
+"""Other libraries' kernels on our workloads."""
 
 import importlib
 from collections.abc import Callable
 from importlib import metadata
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from attn_core.plugin import Suite
+from attn_vsa.bench.videos import TILE, Video
 from attn_vsa.bench.workloads import Workload
 
-Peer = Callable[[Workload], Callable[[], Tensor]]
+NEEDS_GPU = Suite(notes=["It needs a GPU."])
+
+Peer = Callable[[Workload], Callable[[Tensor, Tensor, Tensor], Tensor]]
+"""Prepares the lists, outside the timing, and returns a function of q, k and v in [B, H, S, D]."""
+WholeOp = Callable[[Video], Callable[[], Tensor]]
 
 
-def _heads_first(workload: Workload) -> list[Tensor]:
-    return [x.transpose(1, 2).contiguous() for x in (workload.q, workload.k, workload.v)]
+def _from_fastvideo(module: str, name: str) -> tuple[Any, str]:
+    """The function or None, and a note that says which version or why not."""
+    try:
+        version = metadata.version("fastvideo-kernel")
+        function = getattr(importlib.import_module(f"fastvideo_kernel.{module}"), name)
+    except metadata.PackageNotFoundError:
+        return None, "Install fastvideo-kernel to compare with it."
+    except Exception as error:
+        return None, f"fastvideo-kernel fails to import ({type(error).__name__}: {error})."
+    return function, f"The peer is fastvideo-kernel {version}."
 
 
 def fastvideo(kernel: str, device: torch.device) -> tuple[dict[str, Peer], str]:
-    """FastVideo's "tk" or "triton" forward if it can run here, and a note that says which version or why not."""
+    """FastVideo's "tk" or "triton" kernel if it can run here, and a note."""
     if device.type != "cuda" or (kernel == "tk" and torch.cuda.get_device_capability(device) != (9, 0)):
         return {}, f"FastVideo's {kernel} kernel does not run on this device."
-    try:
-        version = metadata.version("fastvideo-kernel")
-        module = importlib.import_module("fastvideo_kernel.block_sparse_attn")
-        function = module.block_sparse_attn_sm90 if kernel == "tk" else module.block_sparse_attn_triton
-    except metadata.PackageNotFoundError:
-        return {}, "Install fastvideo-kernel to compare with it."
-    except Exception as error:
-        return {}, f"fastvideo-kernel fails to import ({type(error).__name__}: {error})."
+    function, note = _from_fastvideo("block_sparse_attn", f"block_sparse_attn_{'sm90' if kernel == 'tk' else kernel}")
 
-    def prepare(workload: Workload) -> Callable[[], Tensor]:
+    def prepare(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         lists = torch.nn.functional.pad(workload.indices, (0, workload.blocks - workload.shape.topk))
-        arguments = (*_heads_first(workload), lists, workload.counts, workload.block_lengths)
-        return lambda: function(*arguments)[0]
+        return lambda q, k, v: function(q, k, v, lists, workload.counts, workload.block_lengths)[0]
 
-    return {f"fastvideo-{kernel}": prepare}, f"The peer is fastvideo-kernel {version}."
+    return {f"fastvideo-{kernel}": prepare} if function else {}, note
 
 
-def sdpa(workload: Workload) -> Callable[[], Tensor]:
+def fastvideo_whole_op() -> tuple[dict[str, WholeOp], str]:
+    """With the tiling and untiling that a model must put around it. Their indices are made outside the timing."""
+    function, note = _from_fastvideo("ops", "video_sparse_attn")
+
+    def prepare(video: Video) -> Callable[[], Tensor]:
+        sizes, slots = video.tiling.block_lengths, video.tiling.slots
+        shape = (1, video.clip.heads, len(sizes) * video.tiling.block_size, video.grad_out.shape[3])
+
+        def run() -> Tensor:
+            q, k, v, gate = (x.new_zeros(shape).index_copy_(2, slots, x.transpose(1, 2)) for x in video.inputs)
+            out: Tensor = function(q, k, v, sizes, sizes, video.topk, TILE, gate)
+            return out.transpose(1, 2).index_select(1, slots)
+
+        return run
+
+    return {"fastvideo": prepare} if function else {}, note
+
+
+def cudnn(video: Video) -> Callable[[], Tensor]:
+    def run() -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in video.inputs)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return scaled_dot_product_attention(q, k, v).transpose(1, 2)
+
+    return run
+
+
+def sdpa(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """PyTorch's attention on full blocks, with a dense mask unless every block is listed."""
-    q, k, v = _heads_first(workload)
     mask, size = None, workload.shape.block_size
     if workload.shape.topk < workload.blocks:
-        listed = q.new_zeros(*workload.counts.shape, workload.blocks, dtype=torch.bool)
+        listed = workload.q.new_zeros(*workload.counts.shape, workload.blocks, dtype=torch.bool)
         mask = listed.scatter_(3, workload.indices.long(), True).repeat_interleave(size, 2).repeat_interleave(size, 3)
-    return lambda: scaled_dot_product_attention(q, k, v, mask)
+    return lambda q, k, v: scaled_dot_product_attention(q, k, v, mask)

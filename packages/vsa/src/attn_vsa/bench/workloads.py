@@ -2,12 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from attn_core import block_sparse_attention
 from attn_vsa._tiling import Tiling, Triple
+
+
+def relative_error(got: Tensor, exact: Tensor) -> float:
+    return float((got.float() - exact).norm() / exact.norm())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,15 +22,16 @@ class Shape:
     tokens: int = 0
     grid: Triple | None = None
     """Instead of `tokens`: a token grid, whose 4 x 4 x 4 tiles give blocks of uneven length."""
-    half_shared: bool = False
-    """Neighbouring query blocks have half of their lists in common; otherwise lists are independent."""
+    lists: Literal["random", "half shared", "local", "hot columns"] = "random"
+    """Independent; or with half in common with the one before; or the nearest tiles of the grid; or
+    independent but for an eighth of each list, which is the same in all."""
     block_size: int = 64
     head_dim: int = 128
     requires_grad: bool = False
 
 
 class Workload:
-    """Standard-normal q, k and v, with lists drawn uniformly at random."""
+    """Standard-normal q, k and v, and their lists."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self.shape = shape
@@ -46,7 +52,13 @@ class Workload:
     def _draw_lists(self) -> Tensor:
         heads, topk, blocks = self.shape.heads, self.shape.topk, self.blocks
         priority = torch.rand(heads, blocks, blocks, generator=self._generator, device=self.q.device)
-        if not self.shape.half_shared:
+        if self.shape.lists == "hot columns":
+            priority[:, :, priority[0, 0].topk(topk // 8).indices] += 1
+        if self.shape.lists == "local" and self.shape.grid:
+            axes = [torch.arange(0, side, 4.0, device=priority.device) for side in self.shape.grid]
+            corners = torch.cartesian_prod(*axes)
+            priority -= torch.cdist(corners, corners)
+        if self.shape.lists != "half shared":
             return priority.topk(topk).indices
         # Each list keeps a random half of the one before, and fills up with blocks that that one lacks.
         lists = [priority[:, 0].topk(topk).indices]
@@ -63,20 +75,22 @@ class Workload:
             f"H {shape.heads}",
             f"grid {'x'.join(map(str, shape.grid))}" if shape.grid else f"S {shape.tokens}",
         ]
-        parts.append(f"{shape.topk / self.blocks:.0%}")
+        parts.append(f"{100 * shape.topk / self.blocks:.2g}%" if shape.topk < self.blocks else "100%")
         if (shape.block_size, shape.head_dim) != (64, 128):
             parts.append(f"block {shape.block_size}, D {shape.head_dim}")
-        return ", ".join(parts + ["half shared"] * shape.half_shared + ["recording gradients"] * shape.requires_grad)
+        return ", ".join(
+            parts + [shape.lists] * (shape.lists != "random") + ["recording gradients"] * shape.requires_grad
+        )
 
     @property
     def flops(self) -> float:
         """Two products for each listed pair of blocks, padding included."""
         return 4 * math.prod(self.q.shape) * self.shape.topk * self.shape.block_size
 
-    def run(self, backend: str | None) -> Tensor:
+    def run(self, backend: str | None, deterministic: bool = False) -> Tensor:
         return block_sparse_attention(
-            self.q, self.k, self.v, self.indices, self.counts,
-            block_size=self.shape.block_size, block_lengths=self.block_lengths, backend=backend,
+            self.q, self.k, self.v, self.indices, self.counts, block_size=self.shape.block_size,
+            block_lengths=self.block_lengths, deterministic=deterministic, backend=backend,
         )  # fmt: skip
 
     @torch.no_grad()
@@ -92,4 +106,13 @@ class Workload:
             sampled(self.q), self.k.float(), self.v.float(), self.indices[:, :, rows],
             block_size=size, block_lengths=self.block_lengths, backend="reference",
         )  # fmt: skip
-        return float((sampled(out) - exact).norm() / exact.norm()) if out.isfinite().all() else math.nan
+        return relative_error(sampled(out), exact) if out.isfinite().all() else math.nan
+
+    def exact_gradients(self, grad_out: Tensor) -> tuple[Tensor, ...]:
+        """Of the last head, by the fp32 reference."""
+        q, k, v = (x.detach()[:, :, -1:].float().requires_grad_() for x in (self.q, self.k, self.v))
+        out = block_sparse_attention(
+            q, k, v, self.indices[:, -1:],
+            block_size=self.shape.block_size, block_lengths=self.block_lengths, backend="reference",
+        )  # fmt: skip
+        return torch.autograd.grad(out, (q, k, v), grad_out[:, :, -1:].float())

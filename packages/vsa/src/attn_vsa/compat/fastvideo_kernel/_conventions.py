@@ -56,29 +56,26 @@ def block_sizes(name: str, sizes: Tensor, x: Tensor, block_size: int) -> Tensor:
     return sizes
 
 
-def fine_stage(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    indices: Tensor,
-    counts: Tensor,
-    sizes: Tensor,
-    block_size: int,
-    *,
-    heads_first: bool,
-) -> tuple[Tensor, Tensor]:
-    """A contiguous out in q's layout, and a base-2 lse of [B, H, Sq]."""
+def native_fine_stage(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor, sizes: Tensor, block_size: int,
+    *, heads_first: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """q, k, v, indices, counts and block lengths, as `block_sparse_attention` takes them."""
     q, k, v = native_qkv(q, k, v, heads_first=heads_first)
+    indices, counts = integers("q2k_idx", indices, 4, q.device), integers("q2k_num", counts, 3, q.device)
+    return q, k, v, indices, counts, block_sizes("variable_block_sizes", sizes, k, block_size)
+
+
+def fine_stage(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor, sizes: Tensor, block_size: int,
+    *, heads_first: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """A contiguous out in q's layout, and a base-2 lse of [B, H, Sq]."""
+    q, k, v, indices, counts, sizes = native_fine_stage(
+        q, k, v, indices, counts, sizes, block_size, heads_first=heads_first
+    )
     out, lse = block_sparse_attention(
-        q,
-        k,
-        v,
-        integers("q2k_idx", indices, 4, q.device),
-        integers("q2k_num", counts, 3, q.device),
-        block_size=block_size,
-        block_lengths=block_sizes("variable_block_sizes", sizes, k, block_size),
-        return_lse=True,
-        backend=backend_for(q),
+        q, k, v, indices, counts, block_size=block_size, block_lengths=sizes, return_lse=True, backend=backend_for(q)
     )
     return (out.transpose(1, 2) if heads_first else out).contiguous(), lse.mT.contiguous() * math.log2(math.e)
 

@@ -1,27 +1,50 @@
-"""FastVideo's names for its Blackwell backward. They repeat the forward instead of reading `o` and `lse`."""
+"""FastVideo's names for its Blackwell backward. Here they run the best backend of any device."""
+
+import math
 
 import torch
 from torch import Tensor
 
+from attn_core._ops import block_sparse
+from attn_vsa.compat.fastvideo_kernel import _conventions
 from attn_vsa.compat.fastvideo_kernel._conventions import checked
-from attn_vsa.compat.fastvideo_kernel.block_sparse_attn_sm100a import block_sparse_attn_sm100a, is_supported
+from attn_vsa.compat.fastvideo_kernel.block_sparse_attn_sm100a import (
+    block_sparse_attn_sm100a,
+    implied_block_size,
+    is_supported,
+)
 from attn_vsa.compat.fastvideo_kernel.triton_kernels.index import invert_indices
 
 __all__ = ["block_sparse_attn_backward_sm100a", "block_sparse_attn_backward_sm100a_from_k2q", "is_supported"]
+
+
+def _fits(x: object, q: Tensor, shape: torch.Size, dtype: torch.dtype) -> bool:
+    return isinstance(x, Tensor) and (x.shape, x.dtype, x.device) == (shape, dtype, q.device)
 
 
 def block_sparse_attn_backward_sm100a(
     grad_o: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor,
     q2k_idx: Tensor, q2k_num: Tensor, variable_block_sizes: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """dq, dk and dv, each [B, H, S, D]."""
+    """dq, dk and dv, each [B, H, S, D]. Unless `o` and `lse` are as the forward returns them, it runs again."""
     if checked("grad_o", grad_o, 4).shape != checked("q", q, 4).shape:
         raise ValueError(f"grad_o has shape {tuple(grad_o.shape)}; it takes q's, {tuple(q.shape)}")
+    block_size = implied_block_size(k, variable_block_sizes)
     with torch.enable_grad():
-        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-        out, _ = block_sparse_attn_sm100a(q, k, v, q2k_idx, q2k_num, variable_block_sizes)
-        dq, dk, dv = torch.autograd.grad(out, (q, k, v), grad_o)
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+        leaves = [checked(name, x, 4).detach().requires_grad_() for name, x in zip("qkv", (q, k, v), strict=True)]
+        native = _conventions.native_fine_stage(
+            leaves[0], leaves[1], leaves[2], q2k_idx, q2k_num, variable_block_sizes, block_size, heads_first=True
+        )
+        backward = block_sparse.bound_backward(*native, block_size, _conventions.backend_for(q))
+        dtype = native[0].dtype
+        if not (backward and _fits(o, q, q.shape, dtype) and _fits(lse, q, q.shape[:3], torch.float32)):
+            out, _ = block_sparse_attn_sm100a(leaves[0], leaves[1], leaves[2], q2k_idx, q2k_num, variable_block_sizes)
+            dq, dk, dv = torch.autograd.grad(out, leaves, grad_o)
+            return dq.contiguous(), dk.contiguous(), dv.contiguous()
+    with torch.no_grad():
+        grads = backward(grad_o.to(q.device, dtype).transpose(1, 2), o.transpose(1, 2), lse.mT * math.log(2))
+    dq, dk, dv = (grad.transpose(1, 2).to(x.dtype).contiguous() for grad, x in zip(grads, leaves, strict=True))
+    return dq, dk, dv
 
 
 def block_sparse_attn_backward_sm100a_from_k2q(

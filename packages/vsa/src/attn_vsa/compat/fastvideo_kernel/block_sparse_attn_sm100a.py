@@ -15,6 +15,16 @@ def _block_size(x: Tensor, sizes: Tensor) -> int | None:
     return next((size for size in BLOCK_SIZES if size * blocks == x.shape[2]), None)
 
 
+def implied_block_size(k: Tensor, variable_block_sizes: Tensor) -> int:
+    block_size = _block_size(checked("k", k, 4), variable_block_sizes)
+    if block_size is None:
+        raise ValueError(
+            f"variable_block_sizes has {len(variable_block_sizes)} entries for {k.shape[2]} keys; "
+            "it takes one for each block of 64, 128 or 256"
+        )
+    return block_size
+
+
 def is_supported(q: Tensor, variable_block_sizes: Tensor) -> bool:
     """Whether a GPU kernel, not the reference, would serve self-attention on this [B, H, S, D] tensor."""
     block_size = _block_size(q, variable_block_sizes) if q.ndim == 4 and q.is_cuda and q.is_floating_point() else None
@@ -37,11 +47,6 @@ def block_sparse_attn_sm100a(
     need_lse: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """`block_sparse_attn_from_indices` at the block size that k's length and the number of sizes imply."""
-    block_size = _block_size(checked("k", k, 4), variable_block_sizes)
-    if block_size is None:
-        raise ValueError(
-            f"variable_block_sizes has {len(variable_block_sizes)} entries for {k.shape[2]} keys; "
-            "it takes one for each block of 64, 128 or 256"
-        )
+    block_size = implied_block_size(k, variable_block_sizes)
     out, lse = fine_stage(q, k, v, q2k_idx, q2k_num, variable_block_sizes, block_size, heads_first=True)
     return out, lse if need_lse else None

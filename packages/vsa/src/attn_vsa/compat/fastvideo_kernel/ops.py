@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from attn_core._ops import checks
-from attn_core._ops.block_sparse import BLOCK_SIZES
+from attn_core._ops.block_sparse import BLOCK_SIZES, as_int32
 from attn_vsa._attention import checked_gate, checked_tile, checked_topk
+from attn_vsa._routes import fused_op
 from attn_vsa._tiled import tiled_attention
 from attn_vsa.compat.fastvideo_kernel import _conventions
 
@@ -34,18 +35,19 @@ def _attend(
         gate = checked_gate(name, _conventions.tokens_first(name, gate, heads_first=heads_first), q)
     volume = _volume(block_size)
     k_sizes = _conventions.block_sizes("variable_block_sizes", k_sizes, k, volume)
-    out = tiled_attention(
-        q,
-        k,
-        v,
-        q_lengths=_conventions.block_sizes("q_variable_block_sizes", q_sizes, q, volume),
-        k_lengths=k_sizes,
-        block_size=volume,
-        topk=checked_topk(None, topk, k_sizes.shape[0]),
-        gate=1 if gate is None else gate,
-        scale=checks.checked_scale(None, q.shape[3]),
-        backend=_conventions.backend_for(q),
-    )
+    q_sizes = _conventions.block_sizes("q_variable_block_sizes", q_sizes, q, volume)
+    topk, scale = checked_topk(None, topk, k_sizes.shape[0]), checks.checked_scale(None, q.shape[3])
+    backend = _conventions.backend_for(q)
+    if (fused := fused_op(q, k, v, volume, False, backend)) is not None:
+        out = fused(
+            q, k, v, gate, q_lengths=as_int32(q_sizes), k_lengths=as_int32(k_sizes), block_size=volume, topk=topk,
+            scale=scale, adds_coarse=True, heads_first=heads_first,
+        )  # fmt: skip
+    else:
+        out = tiled_attention(
+            q, k, v, gate=1 if gate is None else gate, q_lengths=q_sizes, k_lengths=k_sizes, block_size=volume,
+            topk=topk, scale=scale, backend=backend,
+        )  # fmt: skip
     return (out.transpose(1, 2) if heads_first else out).contiguous()
 
 

@@ -1,0 +1,78 @@
+// One tile of 16-bit activations: into shared memory, through the tensor cores, and out again.
+#pragma once
+
+#include "attn/barrier.cuh"
+#include "attn/warp.cuh"
+#include "attn/wgmma.cuh"
+#include "tiling.cuh"
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+namespace attn::vsa {
+
+// A tile is stored as panels of kPanel channels, each with the 128-byte swizzle.
+inline constexpr int kRowBytes = 2 * kPanel, kPanelBytes = kTile * kRowBytes;
+
+template <int kHeadDim>
+struct alignas(1024) Tile {
+  uint8_t panels[kHeadDim / kPanel][kPanelBytes];
+
+  __device__ static uint32_t bytes(Shape shape) { return rows_of_class(shape.size()) * kHeadDim * 2; }
+
+  __device__ void load(const TileMaps& tensor, const Place& place, int plane, Barrier& loaded) {
+#pragma unroll
+    for (int panel = 0; panel < kHeadDim / kPanel; ++panel) {
+      cute::SM90_TMA_LOAD_5D::copy(&tensor.maps[place.map()], loaded.handle(),
+                                   uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), panels[panel], panel * kPanel,
+                                   place.x, place.y, place.z(), plane);
+    }
+  }
+
+  // Into a warpgroup's registers, as A operands. Rows beyond the load become zeros.
+  __device__ void read(Shape shape, uint32_t (&words)[kHeadDim / 4]) const {
+    const int warp = uniform(threadIdx.x % 128 / 32), row = warp * 16 + lane_id() % 16;
+#pragma unroll
+    for (uint32_t& word : words) word = 0;
+    if (warp * 16 >= rows_of_class(shape.size())) return;
+#pragma unroll
+    for (int step = 0; step < kHeadDim / 16; ++step) {
+      const int chunk = (step % 4 * 2 + lane_id() / 16) ^ (row % 8);
+      const auto* source = reinterpret_cast<const cute::uint128_t*>(&panels[step / 4][row * kRowBytes + chunk * 16]);
+      uint32_t* a = words + 4 * step;
+      cute::SM75_U32x4_LDSM_N::copy(*source, a[0], a[1], a[2], a[3]);
+    }
+  }
+
+  // As an operand of the step-th product of a sum over the channels, or over the rows.
+  __device__ uint64_t channels(int step) const {
+    return wgmma::advance(descriptor(), step / 4 * kPanelBytes + step % 4 * 32);
+  }
+  __device__ uint64_t rows(int step) const { return wgmma::advance(descriptor(), step * 16 * kRowBytes); }
+
+ private:
+  __device__ uint64_t descriptor() const { return wgmma::descriptor(cute::cast_smem_ptr_to_uint(this), kPanelBytes); }
+};
+
+// A thread holds slices of two rows of its warpgroup's accumulator: `half` 0 and 1.
+__device__ inline int accumulator_row(int half) { return threadIdx.x % 128 / 32 * 16 + lane_id() / 4 + 8 * half; }
+
+// Rounds one of those rows to T and calls `visit(channel, words)` on runs of eight channels.
+// `value(x, channel)` gives what is stored for the pair of elements x. The whole warp must call this.
+template <class T, int kCount, class Value, class Visit>
+__device__ void for_each_run(const float (&accumulator)[kCount], int half, Value value, Visit visit) {
+#pragma unroll
+  for (int chunk = 0; chunk < kCount / 16; ++chunk) {
+    uint32_t words[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int i = 16 * chunk + 4 * j + 2 * half;
+      const float2 pair = value(float2{accumulator[i], accumulator[i + 1]}, 32 * chunk + 8 * j + lane_id() % 4 * 2);
+      words[j] = pack<T>(pair.x, pair.y);
+    }
+    quad_transpose(words);
+    visit(32 * chunk + lane_id() % 4 * 8, make_uint4(words[0], words[1], words[2], words[3]));
+  }
+}
+
+}  // namespace attn::vsa

@@ -1,0 +1,1 @@
+"""The tuned Hopper backend, whose kernels are in csrc/sm90."""
