@@ -42,7 +42,8 @@ def test_under_compute_sanitizer(implementation, tool):
     command = [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"),
         *("--kernel-name", "regex=4attn3vsa|^forward|_gradient", "--show-backtrace", "no"),
-        *(("--num-cuda-barriers", "512") if tool == "synccheck" else ()),
+        # The tool keeps earlier kernels' barriers too. When its table overflows it reports errors, or hangs.
+        *(("--num-cuda-barriers", "2048") if tool == "synccheck" else ()),
         *(sys.executable, Path(__file__).with_name("launch_scenarios.py"), implementation.name),
     ]
     # Without the caching allocator, a stray access lands outside any allocation.

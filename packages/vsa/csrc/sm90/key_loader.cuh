@@ -42,7 +42,8 @@ class KeyLoader {
 #pragma unroll 1
       for (int group = 0; group < 2; ++group) {
         shared_.free[step_.stage()].wait(step_.stage_parity() ^ 1);
-        if (lane_id() == 0) {
+        // Electing joins the warp, so that no lane is still waiting when the stage's next phase completes.
+        if (cute::elect_one_sync()) {
           shared_.sizes[step_.stage()] = Step::kEnd;
           shared_.loaded[step_.barrier()].arrive();
         }

@@ -40,11 +40,7 @@ class Loader {
   template <class Visit>
   __device__ static void for_each(const Batch& batch, Visit visit) {
     const Place* cursor = batch.loads;
-    for (Place load = *cursor; load.shape.bits;) {
-      const Place next = *++cursor;
-      visit(ticket_of(load), load);
-      load = next;
-    }
+    for (Place load = *cursor; load.shape.bits; load = *++cursor) visit(ticket_of(load), load);
   }
 
   __device__ void load_all(const Batch& batch, const TileMaps& tensor, int head) {

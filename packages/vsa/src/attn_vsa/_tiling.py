@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attn_core._custom_ops import define_op
+
 Triple = tuple[int, int, int]
 
 
@@ -16,6 +18,35 @@ def count_blocks(prefix: Sequence[int], grid: Sequence[int], tile: Sequence[int]
     for side, edge in zip(grid, tile, strict=True):
         video_blocks *= (side + edge - 1) // edge
     return sum((tokens + size - 1) // size for tokens in prefix), video_blocks
+
+
+def _describe(like: Tensor, prefix: Sequence[int], grid: Sequence[int], tile: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The block lengths and the slots, on the device of `like`."""
+    block_size, device = math.prod(tile), like.device
+    all_slots, all_lengths, first_slot = [], [], 0
+    for tokens in prefix:
+        all_slots.append(first_slot + torch.arange(tokens, device=device))
+        all_lengths.append((tokens - torch.arange(0, tokens, block_size, device=device)).clamp(max=block_size))
+        first_slot += len(all_lengths[-1]) * block_size
+
+    block = offset = torch.zeros((), dtype=torch.int64, device=device)
+    lengths = block + 1
+    for side, edge in zip(grid, tile, strict=True):
+        position = torch.arange(side, device=device)
+        extents = (side - position[::edge]).clamp(max=edge)
+        block = block[..., None] * len(extents) + position // edge
+        offset = offset[..., None] * extents[position // edge] + position % edge
+        lengths = lengths[..., None] * extents
+    slots = (first_slot + block * block_size + offset).flatten()
+    return torch.cat([*all_lengths, lengths.flatten()]).int(), torch.cat([*all_slots, slots])
+
+
+def _fake(like: Tensor, prefix: Sequence[int], grid: Sequence[int], tile: Sequence[int]) -> tuple[Tensor, Tensor]:
+    blocks, tokens = sum(count_blocks(prefix, grid, tile)), sum(prefix) + math.prod(grid)
+    return like.new_empty(blocks, dtype=torch.int32), like.new_empty(tokens, dtype=torch.int64)
+
+
+_describe_op = define_op("attn_vsa::describe_tiling", _describe, _fake)
 
 
 @dataclass(frozen=True)
@@ -32,28 +63,11 @@ class Tiling:
 
     @staticmethod
     def of(grid: Triple, tile: Triple, device: torch.device, prefix: Sequence[int] = ()) -> "Tiling":
-        block_size = math.prod(tile)
-        all_slots, all_lengths, first_slot = [], [], 0
-        for tokens in prefix:
-            all_slots.append(first_slot + torch.arange(tokens, device=device))
-            whole, rest = tokens // block_size, tokens % block_size
-            all_lengths += [
-                torch.full((n,), size, device=device) for n, size in ((whole, block_size), (1, rest)) if size
-            ]
-            first_slot += (whole + (rest > 0)) * block_size
-
-        counts = [(side + edge - 1) // edge for side, edge in zip(grid, tile, strict=True)]
-        block = offset = torch.zeros((), dtype=torch.int64, device=device)
-        lengths = block + 1
-        for side, edge, count in zip(grid, tile, counts, strict=True):
-            position = torch.arange(side, device=device)
-            extents = (side - edge * torch.arange(count, device=device)).clamp(max=edge)
-            block = block[..., None] * count + position // edge
-            offset = offset[..., None] * extents[position // edge] + position % edge
-            lengths = lengths[..., None] * extents
-        slots = torch.cat([*all_slots, (first_slot + block * block_size + offset).flatten()])
-        block_lengths = torch.cat([*all_lengths, lengths.flatten()]).int()
-        return Tiling((counts[0], counts[1], counts[2]), block_size, block_lengths, slots)
+        # Inductor fails on some of this integer arithmetic, so it is hidden in an op.
+        describe = _describe_op if torch.compiler.is_compiling() else _describe
+        lengths, slots = describe(torch.empty(0, device=device), prefix, grid, tile)
+        frames, height, width = ((side + edge - 1) // edge for side, edge in zip(grid, tile, strict=True))
+        return Tiling((frames, height, width), math.prod(tile), lengths, slots)
 
     def tile(self, x: Tensor) -> Tensor:
         """[B, L, H, D] to [B, blocks x block_size, H, D], padded with zeros."""
