@@ -11,7 +11,7 @@ CASES = [
     case
     for implementation in registry().named("reference")
     for case in cases_of(implementation)
-    if case.dims["head_dim"] == 64 and (case.dims.get("block_size", 64) == 64 or case.name == "partial_blocks")
+    if case.dims.get("head_dim") == 64 and (case.dims.get("block_size", 64) == 64 or case.name == "partial_blocks")
 ]
 
 

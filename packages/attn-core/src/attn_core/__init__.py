@@ -4,12 +4,19 @@ from attn_core._dispatch import explain, use_backend
 from attn_core._errors import BackendWarning, UnsupportedError
 from attn_core._ops.attention import attention
 from attn_core._ops.block_sparse import block_sparse_attention
+from attn_core._ops.sparse_mla.op import sparse_mla
+from attn_core._ops.sparse_mla.options import Fp8Output, KVPool, QueryRope, Signals
 
 __all__ = [
     "BackendWarning",
+    "Fp8Output",
+    "KVPool",
+    "QueryRope",
+    "Signals",
     "UnsupportedError",
     "attention",
     "block_sparse_attention",
     "explain",
+    "sparse_mla",
     "use_backend",
 ]

@@ -27,7 +27,7 @@ def empty_gradients(
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def _on_own_device(kernel: Callable[..., Any], *args: Any) -> Any:
+def on_own_device(kernel: Callable[..., Any], *args: Any) -> Any:
     if not args[0].is_cuda or args[0].get_device() == torch._C._cuda_getDevice():
         return kernel(*args)
     with torch.cuda.device(args[0].device):
@@ -38,7 +38,7 @@ def define_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
     """Registers a kernel that runs on its first argument's device and writes to none of its arguments."""
     # Not torch.library.custom_op: calling one of those imports Dynamo, and with it Triton.
     torch.library.define(name, torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(name, "default", functools.partial(_on_own_device, kernel))
+    torch.library.impl(name, "default", functools.partial(on_own_device, kernel))
     torch.library.register_fake(name, fake)
     namespace, short = name.split("::")
     return getattr(getattr(torch.ops, namespace), short).default
@@ -62,7 +62,7 @@ def backward_op(name: str) -> Callable[[Backward], Backward]:
     return decorate
 
 
-def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+def needs_dispatcher(args: tuple[Any, ...]) -> bool:
     """Whether anything traces or transforms the call. If not, skipping the dispatcher saves most host time."""
     q, k, v = args[:3]
     return bool(
@@ -96,18 +96,18 @@ def forward_op(name: str, *, backward: Backward) -> Callable[[Forward], Forward]
         class Attention(torch.autograd.Function):
             @staticmethod
             def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-                output = _on_own_device(kernel, *args)
+                output = on_own_device(kernel, *args)
                 save(ctx, args, output)
                 return output
 
             backward = staticmethod(differentiate)
 
         def call(*args: Any) -> tuple[Tensor, Tensor]:
-            if _needs_dispatcher(args):
+            if needs_dispatcher(args):
                 return op(*args[:-1], True)
             if torch.is_grad_enabled() and (args[0].requires_grad or args[1].requires_grad or args[2].requires_grad):
                 return Attention.apply(*args[:-1], True)
-            return _on_own_device(kernel, *args)
+            return on_own_device(kernel, *args)
 
         call.backward = backward  # type: ignore[attr-defined]  # for callers that bring their own out and lse
         return call

@@ -11,7 +11,7 @@ from attn_core._errors import UnsupportedError, one_of, warn_once
 from attn_core._ops.contract import REFERENCE, Op
 
 GROUP = "attn_kernels.plugins"
-_CORE_OPS = ("attn_core._ops.attention:OP", "attn_core._ops.block_sparse:OP")
+_CORE_OPS = ("attn_core._ops.attention:OP", "attn_core._ops.block_sparse:OP", "attn_core._ops.sparse_mla.op:OP")
 
 
 @dataclass(frozen=True)

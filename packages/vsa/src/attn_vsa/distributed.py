@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from attn_core._distributed import checked_together, process_group
 from attn_core._ops import checks
 from attn_vsa._attention import (
     checked_activations,
@@ -37,15 +38,15 @@ class _AllToAll(torch.autograd.Function):
 
 def _checked(
     q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, options: dict[str, Any], ranks: int
-) -> tuple[list[Tensor], dict[str, object]]:
-    """The tensors to exchange, and all that the ranks must agree on."""
+) -> tuple[list[Tensor], dict[str, object], int]:
+    """The tensors to exchange, all that the ranks must agree on, and this rank's length."""
     q, k, v, gate = checked_activations(q, k, v, gate)
     if q.shape[2] % ranks or k.shape[2] % ranks:
         raise ValueError(f"q has {q.shape[2]} heads and k {k.shape[2]}; the {ranks} ranks must divide both")
     checked_topk(options["sparsity"], options["topk"], 1)
     checks.check_flag("deterministic", options["deterministic"])
     tensors = [q, k, v] if gate is None else [q, k, v, gate]
-    return tensors, {
+    facts = {
         **options,
         "grid": checked_triple("grid", options["grid"], 0),
         "tile": checked_tile("tile", options["tile"]),
@@ -55,28 +56,7 @@ def _checked(
         "dtype": str(q.dtype),
         "the need for gradients": torch.is_grad_enabled() and any(x.requires_grad for x in tensors),
     }
-
-
-def _checked_together(
-    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, options: dict[str, Any], group: dist.ProcessGroup | None
-) -> tuple[list[Tensor], list[int]]:
-    """The tensors and each rank's length. If any rank's call is bad, all raise, so that none is left waiting."""
-    reports: list[Any] = [None] * dist.get_world_size(group)
-    tensors: list[Tensor] = []
-    try:
-        tensors, facts = _checked(q, k, v, gate, options, len(reports))
-        report: object = (tensors[0].shape[1], facts)
-    except (TypeError, ValueError) as error:
-        report = str(error)
-    dist.all_gather_object(reports, report, group)
-
-    for rank, each in enumerate(reports):
-        if isinstance(each, str):
-            raise ValueError(f"on rank {rank}, {each}")
-        for name, value in each[1].items():
-            if value != (first := reports[0][1][name]):
-                raise ValueError(f"{name} is {value!r} on rank {rank} and {first!r} on rank 0; all must pass the same")
-    return tensors, [length for length, _ in reports]
+    return tensors, facts, q.shape[1]
 
 
 def ulysses_attention(
@@ -106,12 +86,7 @@ def ulysses_attention(
         lengths: each rank's L_rank. Without it the ranks first compare their arguments, so that all raise if one is
             at fault; on GPUs that waits for the device. With it they do not, and must pass matching arguments.
     """
-    if not (dist.is_available() and dist.is_initialized()):
-        raise ValueError("torch.distributed is not initialised; call torch.distributed.init_process_group first")
-    if isinstance(group, DeviceMesh):
-        if group.ndim != 1:
-            raise ValueError(f"group is a mesh of {group.ndim} dimensions; it takes one of them, as mesh[name]")
-        group = group.get_group()
+    group = process_group(group)
     ranks = dist.get_world_size(group)
     options: dict[str, Any] = {
         "grid": grid,
@@ -124,9 +99,9 @@ def ulysses_attention(
         "backend": backend,
     }
     if lengths is None:
-        tensors, lengths = _checked_together(q, k, v, gate, options, group)
+        tensors, lengths = checked_together(lambda: _checked(q, k, v, gate, options, ranks), group)
     else:
-        tensors, _ = _checked(q, k, v, gate, options, ranks)
+        tensors = _checked(q, k, v, gate, options, ranks)[0]
     length, lengths = tensors[0].shape[1], list(lengths)
     tokens = sum(checked_prefix(prefix)) + math.prod(grid)
     if len(lengths) != ranks or sum(lengths) != tokens or lengths[dist.get_rank(group)] != length:

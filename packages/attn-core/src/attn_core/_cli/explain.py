@@ -37,6 +37,7 @@ def explain(
     dtype: Annotated[str, typer.Option(help="bf16, fp16 or fp32.")] = "bf16",
     head_dim: Annotated[int, typer.Option(min=1)] = 128,
     block_size: int = 64,
+    d_qk: Annotated[int, typer.Option(min=1, help="The width of a row of sparse_mla.")] = 512,
     training: Annotated[bool, typer.Option("--training", help="Gradients are needed.")] = False,
     backend: Annotated[str | None, typer.Option(help="Pin this backend.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -48,9 +49,12 @@ def explain(
         raise ValueError(f"block size is {block_size}; it takes {one_of(BLOCK_SIZES)}")
     device = _device.query(_device.default_device()) if gpu is None else _device.describe(gpu)
     pinned, source = (_settings.pinned_backend(), "ATTN_BACKEND") if backend is None else (backend, "backend")
-    sizes = {"head_dim": head_dim, "block_size": block_size}
+    sizes = {"head_dim": head_dim, "block_size": block_size, "d_qk": d_qk}
+    every_op = [name for name, each in registry().ops.items() if each.differentiable or not training]
+    if op is not None and training and not registry().op(op).differentiable:
+        raise ValueError(f"op is {op!r}, which has no gradients; with --training it takes {one_of(every_op)}")
 
-    for name in [op] if op is not None else ["attention"] if as_json else registry().ops:
+    for name in [op] if op is not None else ["attention"] if as_json else every_op:
         dims = tuple((dim, sizes.get(dim, typical)) for dim, typical in registry().op(name).dims.items())
         explanation = explain_call(Call(name, device, _DTYPES[dtype.lower()], dims, (), training), pinned, source)
         say(_as_json(explanation) if as_json else f"{explanation}\n")

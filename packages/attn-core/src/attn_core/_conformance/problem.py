@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +28,11 @@ class Inputs:
     def qkv(self, batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> list[Tensor]:
         shapes = [(queries, heads), (keys, kv_heads), (keys, kv_heads)]
         return [self.normal(batch, *shape, self.dims["head_dim"]) for shape in shapes]
+
+
+def require(condition: bool | Tensor, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
 
 
 def laid_out(x: Tensor, layout: str) -> Tensor:
@@ -62,4 +67,12 @@ class Problem:
         return torch.einsum("bhqk,bkhd->bqhd", weights, v)
 
 
-Scenario = Callable[[Inputs], Problem]
+class SelfChecking(Protocol):
+    """A problem of an op that does not take q, k and v."""
+
+    def launch(self, backend: str) -> Any: ...
+
+    def check(self, backend: str) -> None: ...
+
+
+Scenario = Callable[[Inputs], Problem | SelfChecking]

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from attn_core._conformance.problem import Inputs, Problem, Scenario
+from attn_core._conformance.problem import Inputs, Problem, Scenario, require
 from attn_core._declarations import Implementation
 from attn_core._dispatch import explain
 from attn_core._errors import short_name
@@ -20,7 +20,7 @@ from attn_core._ops.contract import REFERENCE
 from attn_core._registry import registry
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-SIZES_WHEN_ANY = {"head_dim": (64, 128), "block_size": (64, 128, 256)}
+SIZES_WHEN_ANY = {"head_dim": (64, 128), "block_size": (64, 128, 256), "d_qk": (512, 576)}
 
 # What FastVideo's tests allow: relative L2 errors, the share by which a norm may be off, and lse's largest error.
 OUT_L2, GRADIENT_L2, GRADIENT_NORM, LSE_ERROR = 2e-2, 5e-2, 2e-2, 0.05
@@ -89,23 +89,18 @@ def _results(function: Callable[..., Any], qkv: list[Tensor], grad_out: Tensor |
     return results
 
 
-def _require(condition: bool | Tensor, message: str) -> None:
-    if not condition:
-        raise AssertionError(message)
-
-
 def _judge(name: str, got: Tensor, exact: Tensor, plain: Tensor) -> None:
-    _require(got.shape == exact.shape, f"{name} has shape {tuple(got.shape)}, not {tuple(exact.shape)}")
-    _require(got.dtype == plain.dtype, f"{name} has dtype {got.dtype}, not {plain.dtype}")
-    _require(got.isfinite().all(), f"{name} has {(~got.isfinite()).sum()} elements that are NaN or infinite")
+    require(got.shape == exact.shape, f"{name} has shape {tuple(got.shape)}, not {tuple(exact.shape)}")
+    require(got.dtype == plain.dtype, f"{name} has dtype {got.dtype}, not {plain.dtype}")
+    require(got.isfinite().all(), f"{name} has {(~got.isfinite()).sum()} elements that are NaN or infinite")
     error, plain_error = got.float() - exact, (plain.float() - exact).abs().max()
-    _require(
+    require(
         error.abs().max() <= 2 * plain_error + FP32_NOISE * exact.abs().max(),
         f"{name} is off by {error.abs().max():.3g}, more than twice the {plain_error:.3g} of plain PyTorch",
     )
     limit = OUT_L2 if name == "out" else GRADIENT_L2
-    _require(error.norm() <= limit * exact.norm(), f"{name} has relative error {error.norm() / exact.norm():.3g}")
-    _require(
+    require(error.norm() <= limit * exact.norm(), f"{name} has relative error {error.norm() / exact.norm():.3g}")
+    require(
         (got.float().norm() - exact.norm()).abs() <= GRADIENT_NORM * exact.norm(),
         f"{name} has {got.float().norm() / exact.norm():.3f} times the reference's norm",
     )
@@ -123,26 +118,38 @@ def _judge_unseen(problem: Problem, got: dict[str, Tensor]) -> None:
     unseen = ~seen.unflatten(1, (problem.qkv[1].shape[2], -1)).flatten(2, 3).any(2).transpose(1, 2)
     for name, rows in (("out", blind), ("dq", blind), ("dk", unseen), ("dv", unseen)):
         if name in got:
-            _require(not got[name][rows].any(), f"{name} is not exactly 0 where nothing is visible")
+            require(not got[name][rows].any(), f"{name} is not exactly 0 where nothing is visible")
+
+
+def _refusals(backend: str, call: Callable[[], object], *, must_be_installed: bool) -> tuple[str, ...]:
+    candidate = next(each for each in explain(call).candidates if each.name == backend)
+    is_broken = must_be_installed and candidate.fixable
+    require(not is_broken, f"{backend} is made for this case, but {'; '.join(candidate.reasons)}")
+    return candidate.reasons
 
 
 def run_case(case: Case, device: torch.device) -> None:
     """Raises AssertionError if a result is wrong, and Declined if the case does not apply."""
     inputs, backend = case.inputs(device), case.implementation.name
     problem = case.scenario(inputs)
+    if isinstance(problem, Problem):
+        _check_attention(case, inputs, problem)
+        return
+    with hostile_conditions():
+        if reasons := _refusals(backend, lambda: problem.launch(backend), must_be_installed=True):
+            raise Declined("; ".join(reasons))
+        problem.check(backend)
 
-    with_lse = "lse" in case.implementation.supports.features
+
+def _check_attention(case: Case, inputs: Inputs, problem: Problem) -> None:
+    backend, with_lse = case.implementation.name, "lse" in case.implementation.supports.features
 
     def call(name: str) -> Callable[..., Any]:
         return lambda *qkv: problem.function(*qkv, **problem.options, return_lse=with_lse, backend=name)
 
     def refusals(needs_grad: bool) -> tuple[str, ...]:
-        explanation = explain(call(backend), *(x.detach().requires_grad_(needs_grad) for x in problem.qkv))
-        candidate = next(each for each in explanation.candidates if each.name == backend)
-        _require(
-            needs_grad or not candidate.fixable, f"{backend} is made for this case, but {'; '.join(candidate.reasons)}"
-        )
-        return candidate.reasons
+        qkv = [x.detach().requires_grad_(needs_grad) for x in problem.qkv]
+        return _refusals(backend, lambda: call(backend)(*qkv), must_be_installed=not needs_grad)
 
     with hostile_conditions():
         if reasons := refusals(needs_grad=False):

@@ -56,27 +56,20 @@ def _check_lists(
             )
 
 
-def _check_range(name: str, values: Tensor, low: int, high: int, used: Tensor | bool = True) -> None:
-    bad = (((values < low) | (values > high)) & used).nonzero()
-    if len(bad):
-        where = bad[0].tolist()
-        raise ValueError(f"{name}{where} is {values[tuple(where)].item()}; it takes {low} to {high}")
-
-
 def _check_contents(
     k: Tensor, indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None, block_size: int
 ) -> None:
-    if indices.is_meta or (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not checks.can_read(indices):
         return
     last_block = (k.shape[1] - 1) // block_size
     if counts is None:
-        _check_range("indices", indices, -1, last_block)
+        checks.check_range("indices", indices, -1, last_block)
     else:
-        _check_range("counts", counts, 0, indices.shape[3])
+        checks.check_range("counts", counts, 0, indices.shape[3])
         used = torch.arange(indices.shape[3], device=indices.device) < counts[..., None]
-        _check_range("indices", indices, 0, last_block, used)
+        checks.check_range("indices", indices, 0, last_block, used)
     if block_lengths is not None:
-        _check_range("block_lengths", block_lengths, 0, block_size)
+        checks.check_range("block_lengths", block_lengths, 0, block_size)
 
 
 def as_int32(values: Tensor) -> Tensor:

@@ -34,6 +34,17 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], devi
         raise ValueError(f"{name} is on device {value.device}; it must be on q's device, {device}")
 
 
+def can_read(x: Tensor) -> bool:
+    return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def check_range(name: str, values: Tensor, low: int, high: int, used: Tensor | bool = True) -> None:
+    bad = (((values < low) | (values > high)) & used).nonzero()
+    if len(bad):
+        where = bad[0].tolist()
+        raise ValueError(f"{name}{where} is {values[tuple(where)].item()}; it takes {low} to {high}")
+
+
 def check_activation(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:
     check_tensor(name, value, dtypes, device)
     if value.ndim != 4:

@@ -18,11 +18,12 @@ class Op:
     """The implementation in plain PyTorch, as "module:function"."""
     cases: str | None = None
     """A mapping from names to conformance scenarios, as "module:attribute"."""
+    differentiable: bool = True
 
     def features_used(self, *used: bool) -> tuple[str, ...]:
         """Takes one flag for each of `features`."""
         return tuple(name for name, is_used in zip(self.features, used, strict=True) if is_used)
 
     def reference_implementation(self) -> Implementation:
-        supports = Support(features=self.features, backward=True)
+        supports = Support(features=self.features, backward=self.differentiable)
         return Implementation(name=REFERENCE, op=self.name, forward=self.reference, supports=supports)

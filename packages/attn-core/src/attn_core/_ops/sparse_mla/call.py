@@ -1,0 +1,123 @@
+"""What an implementation of `sparse_mla` receives, and its registration with `torch.library`."""
+
+import itertools
+import typing
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_core._custom_ops import needs_dispatcher, on_own_device
+
+
+class MlaCall(NamedTuple):
+    """A checked call, with one row for each query. Later releases may add fields, so read them by name."""
+
+    q: Tensor
+    """[T, H, D], none of them 0."""
+    cache: Tensor
+    """[pages, P, D] in q's dtype, or uint8 [pages, P, 584 or 656]."""
+    indices: Tensor
+    lengths: Tensor | None
+    """[B, S] with B S = T, and any strides."""
+    extra_cache: Tensor | None
+    extra_indices: Tensor | None
+    extra_lengths: Tensor | None
+    sink: Tensor | None
+    q_positions: Tensor | None
+    q_cos_sin: Tensor | None
+    o_positions: Tensor | None
+    o_cos_sin: Tensor | None
+    q_ready: Tensor | None
+
+    out: Tensor | None
+    lse: Tensor | None
+    max_logits: Tensor | None
+    o_values: Tensor | None
+    o_scales: Tensor | None
+    o_ready: Tensor | None
+    status: Tensor | None
+
+    scale: float
+    q_eps: float
+    timeout: float
+    rows_per_flag: int
+    ready_rows: int
+    max_sms: int
+    """0: all."""
+    batch_invariant: bool
+
+    def pools(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+        """Each pool's cache, indices and lengths."""
+        pools = [(self.cache, self.indices, self.lengths)]
+        if self.extra_cache is not None and self.extra_indices is not None:
+            pools.append((self.extra_cache, self.extra_indices, self.extra_lengths))
+        return pools
+
+
+Kernel = Callable[[MlaCall], None]
+
+_WRITTEN = ("out", "lse", "max_logits", "o_values", "o_scales", "o_ready", "status")
+_FROM_THE_CALLER = ("out", "o_values", "o_scales", "o_ready", "status")
+_VECTORISED = ("q", "cache", "extra_cache", "out", "o_values", "q_cos_sin", "o_cos_sin")
+_NAMES = {
+    "cache": "kv.cache", "indices": "kv.indices", "lengths": "kv.lengths", "extra_cache": "extra_kv.cache",
+    "extra_indices": "extra_kv.indices", "extra_lengths": "extra_kv.lengths", "q_positions": "q_rope.positions",
+    "q_cos_sin": "q_rope.cos_sin", "o_positions": "fp8_out.positions", "o_cos_sin": "fp8_out.cos_sin",
+    "o_values": "fp8_out.values", "o_scales": "fp8_out.scales", "q_ready": "signals.q_ready",
+    "o_ready": "signals.o_ready", "status": "signals.status",
+}  # fmt: skip
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+def check_addresses(call: MlaCall) -> None:
+    """The checks that need real tensors, and so cannot be traced."""
+    tensors = {name: x for name, x in zip(call._fields, call, strict=True) if isinstance(x, Tensor) and x.numel()}
+    for name in _VECTORISED:
+        if name in tensors and (offset := tensors[name].data_ptr() % 16):
+            raise ValueError(f"{_NAMES.get(name, name)} starts {offset} bytes past a multiple of 16; it must be at one")
+    written = [name for name in _FROM_THE_CALLER if name in tensors]
+    spans = {name: _span(x) for name, x in tensors.items()} if written else {}
+    for name, other in itertools.product(written, spans):
+        if other != name and spans[name][0] < spans[other][1] and spans[other][0] < spans[name][1]:
+            raise ValueError(
+                f"{_NAMES.get(name, name)} overlaps {_NAMES.get(other, other)} in memory; it takes a range of its own"
+            )
+
+
+def _schema() -> str:
+    arguments = []
+    for number, (name, kind) in enumerate(typing.get_type_hints(MlaCall).items()):
+        tensor = f"Tensor(a{number}!)?" if name in _WRITTEN else "Tensor" if kind is Tensor else "Tensor?"
+        arguments.append(f"{ {int: 'SymInt', float: 'float', bool: 'bool'}.get(kind, tensor) } {name}")
+    return f"({', '.join(arguments)}) -> ()"
+
+
+def mla_op(name: str) -> Callable[[Kernel], Kernel]:
+    """Registers the decorated launcher as the custom op `namespace::name`."""
+
+    def decorate(kernel: Kernel) -> Kernel:
+        def launch(*arguments: Any) -> None:
+            check_addresses(call := MlaCall(*arguments))
+            kernel(call)
+
+        torch.library.define(name, _schema(), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        torch.library.impl(name, "default", lambda *arguments: on_own_device(launch, *arguments))
+        torch.library.register_fake(name, lambda *_: None)
+        namespace, short = name.split("::")
+        op = getattr(getattr(torch.ops, namespace), short).default
+
+        def forward(call: MlaCall) -> None:
+            if needs_dispatcher(tuple(call)):
+                op(*call)
+            else:
+                on_own_device(launch, *call)
+
+        return forward
+
+    return decorate

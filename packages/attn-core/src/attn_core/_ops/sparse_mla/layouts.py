@@ -1,0 +1,78 @@
+"""The byte layouts of quantised caches, [pages, P, bytes a row]. docs/sparse-mla.md draws them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FP8_MAX = 448.0
+BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+
+
+@dataclass(frozen=True)
+class Layout:
+    channels: int
+    data_bytes: int
+    scale_bytes: int
+    """A page holds all its rows' data, and then all their scales."""
+
+    @property
+    def row_bytes(self) -> int:
+        return self.data_bytes + self.scale_bytes
+
+    def parts(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the data and the scales, each [pages, P, bytes]."""
+        rows = cache.shape[1]
+        data, scales = cache.flatten(1).split([rows * self.data_bytes, rows * self.scale_bytes], dim=1)
+        return data.unflatten(1, (rows, self.data_bytes)), scales.unflatten(1, (rows, self.scale_bytes))
+
+
+V4 = Layout(channels=512, data_bytes=576, scale_bytes=8)
+V32 = Layout(channels=576, data_bytes=656, scale_bytes=0)
+BY_ROW_BYTES = {layout.row_bytes: layout for layout in (V4, V32)}
+
+
+def scale_of(exponents: Tensor) -> Tensor:
+    """UE8M0 bytes as fp32: 2 ** (e - 127)."""
+    return (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)
+
+
+def exponents_for(blocks: Tensor, largest: float, floor: float) -> Tensor:
+    """For each fp32 block, the UE8M0 byte of the least scale that brings its magnitudes to at most `largest`."""
+    top = blocks.abs().amax(-1).clamp(min=floor)
+    # A tensor as the divisor, since dividing by a number may multiply by its rounded reciprocal.
+    bits = (top / torch.full_like(top, largest)).view(torch.int32)
+    return ((bits >> 23 & 255) + (bits & 0x7FFFFF != 0)).clamp(max=254).to(torch.uint8)
+
+
+def to_fp8(x: Tensor, block: int, floor: float) -> tuple[Tensor, Tensor]:
+    """e4m3 codes of x's shape, and a UE8M0 byte for each block of channels."""
+    blocks = x.float().unflatten(-1, (x.shape[-1] // block, block))
+    exponents = exponents_for(blocks, FP8_MAX, floor)
+    codes = (blocks / scale_of(exponents)[..., None]).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+    return codes.flatten(-2), exponents
+
+
+def from_fp8(codes: Tensor, scales: Tensor) -> Tensor:
+    """fp32, from bytes and one fp32 scale for each block of them."""
+    blocks = codes.view(torch.float8_e4m3fn).float().unflatten(-1, (scales.shape[-1], -1))
+    return (blocks * scales[..., None]).flatten(-2)
+
+
+def decode(layout: Layout, data: Tensor, scales: Tensor) -> Tensor:
+    """bf16 [..., channels] from the bytes of V4 or V3.2 rows."""
+    if layout == V4:
+        latent = from_fp8(data[..., :448], scale_of(scales[..., :7]))
+    else:
+        latent = from_fp8(data[..., :512], data[..., 512:528].view(torch.float32))
+    return torch.cat([latent.bfloat16(), data[..., -128:].view(torch.bfloat16)], dim=-1)
+
+
+def read_rows(cache: Tensor, slots: Tensor) -> Tensor:
+    """The rows of a [pages, P, width] cache at slots that are in range."""
+    page, row = slots // cache.shape[1], slots % cache.shape[1]
+    if cache.dtype != torch.uint8:
+        return cache[page, row]
+    layout = BY_ROW_BYTES[cache.shape[2]]
+    data, scales = layout.parts(cache)
+    return decode(layout, data[page, row], scales[page, row])
