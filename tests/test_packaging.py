@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 import release
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="images are built on Linux")
+PLUGINS = ("attn_sparse_mla_v4", "attn_vsa")
 
 
 @pytest.fixture(scope="module")
@@ -32,27 +33,31 @@ def names_in(wheel):
 
 def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
     found = sorted((path.name.partition("-")[0], path.suffix) for path in dist.iterdir())
-    assert found == [(name, suffix) for name in ("attn_core", "attn_kernels", "attn_vsa") for suffix in (".gz", ".whl")]
+    assert found == [(name, suffix) for name in ("attn_core", "attn_kernels", *PLUGINS) for suffix in (".gz", ".whl")]
     assert sorted(release.requirements_of(next(dist.glob("attn_kernels*.whl")))) == [
         "attn-core~=0.1.0",
+        "attn-sparse-mla-v4~=0.1.0; extra == 'all'",
+        "attn-sparse-mla-v4~=0.1.0; extra == 'sparse-mla-v4'",
         "attn-vsa~=0.1.0; extra == 'all'",
         "attn-vsa~=0.1.0; extra == 'vsa'",
     ]
-    with tarfile.open(next(dist.glob("attn_vsa*.tar.gz"))) as sdist:
-        assert not [name for name in sdist.getnames() if "_images/" in name]
+    for package in PLUGINS:
+        with tarfile.open(next(dist.glob(f"{package}*.tar.gz"))) as sdist:
+            assert not [name for name in sdist.getnames() if "_images/" in name]
 
 
 @linux_only
-def test_a_wheel_holds_the_listed_images_and_their_notices(dist):
-    (path,) = dist.glob("attn_vsa-*-py3-none-linux_*.whl")
+@pytest.mark.parametrize("package", PLUGINS)
+def test_a_wheel_holds_the_listed_images_and_their_notices(dist, package):
+    (path,) = dist.glob(f"{package}-*-py3-none-linux_*.whl")
     with zipfile.ZipFile(path) as wheel:
-        assert [name for name in wheel.namelist() if name.endswith(".so")] == ["attn_vsa/_images/sm_90a.so"]
-        image = wheel.read("attn_vsa/_images/sm_90a.so")
-        (entry,) = json.loads(wheel.read("attn_vsa/_images/manifest.json"))["images"]
+        assert [name for name in wheel.namelist() if name.endswith(".so")] == [f"{package}/_images/sm_90a.so"]
+        image = wheel.read(f"{package}/_images/sm_90a.so")
+        (entry,) = json.loads(wheel.read(f"{package}/_images/manifest.json"))["images"]
         assert (entry["target"], entry["sha256"]) == ("sm_90a", hashlib.sha256(image).hexdigest())
-        assert b"BSD-3-Clause" in wheel.read("attn_vsa/_images/licenses/cutlass/LICENSE.txt")
-        assert b"Apache License" in wheel.read("attn_vsa/_images/licenses/tvm-ffi/LICENSE")
-        assert b"NVIDIA" in wheel.read("attn_vsa/_images/licenses/cuda/License.txt")
+        assert b"BSD-3-Clause" in wheel.read(f"{package}/_images/licenses/cutlass/LICENSE.txt")
+        assert b"Apache License" in wheel.read(f"{package}/_images/licenses/tvm-ffi/LICENSE")
+        assert b"NVIDIA" in wheel.read(f"{package}/_images/licenses/cuda/License.txt")
     assert not re.search(rb"lib(torch|c10|python|cudart\.so|nvrtc)", image)
 
 
@@ -94,22 +99,27 @@ import sys, torch
 started = []
 spawning = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
 sys.addaudithook(lambda event, args: event in spawning and started.append(args))
-import attn_core, attn_vsa
+import attn_core, attn_sparse_mla_v4, attn_vsa
+from attn_sparse_mla_v4.compat import flash_mla
 x = torch.ones(1, 64, 1, 64, requires_grad=True)
 attn_vsa.video_sparse_attention(x, x, x, grid=(4, 4, 4), topk=1).sum().backward()
+kv = attn_core.KVPool(attn_sparse_mla_v4.allocate_cache(1, 2), torch.zeros(1, 1, dtype=torch.int32))
+attn_core.sparse_mla(torch.ones(1, 8, 512), kv)
 imported = [name for name in ("triton", "tvm_ffi") if name in sys.modules]
 print(started, imported, "_images" in open("/proc/self/maps").read())
 """
 LOADING_PROGRAM = """
 from attn_core import _images
 from attn_core._device import Device
-print(callable(_images.load("attn_vsa", Device("cuda", (9, 0))).forward))
+vsa, mla = (_images.load(name, Device("cuda", (9, 0))) for name in ("attn_vsa", "attn_sparse_mla_v4"))
+print(callable(vsa.forward) and callable(mla.attend))
 """
 
 
 def test_installed_from_a_folder_of_wheels(dist, venv):
     venv.install("--no-index", "--find-links", dist, "attn-kernels[all]")
     assert "backend  reference" in venv.run("attn", "demo")
+    assert "backend  reference" in venv.run("attn", "demo", "mla")
     if sys.platform != "linux":
         return
     assert venv.run("python", "-c", QUIET_PROGRAM, ATTN_AOT_ONLY="1").strip() == "[] [] False"
@@ -125,7 +135,9 @@ def test_installed_twice_from_a_git_url_with_extras(checkout, venv):
     for _ in range(2):
         venv.install(f"attn-kernels[vsa] @ git+file://localhost{checkout}")
     assert "backend  reference" in venv.run("attn", "demo")
-    assert "#subdirectory=packages/vsa" in venv.run("python", "-m", "pip", "freeze")
+    installed = venv.run("python", "-m", "pip", "freeze")
+    assert "#subdirectory=packages/vsa" in installed
+    assert "#subdirectory=packages/sparse-mla-v4" not in installed
 
 
 def test_installed_from_one_git_url_per_package(checkout, venv):

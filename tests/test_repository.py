@@ -19,7 +19,9 @@ def test_the_support_table_is_current():
     assert support_table.with_current_table(readme) == readme, "run tools/support_table.py"
 
 
-@pytest.mark.parametrize("page", ["README.md", "packages/attn-core/README.md", "packages/vsa/README.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *sorted(str(x.relative_to(ROOT)) for x in ROOT.glob("packages/*/README.md"))]
+)
 def test_the_examples_run(page, run, tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert "reference" in run(sys.executable, "-c", example, cwd=tmp_path)
@@ -43,7 +45,7 @@ def test_links_lead_somewhere():
 
 def test_core_names_no_plugin():
     sources = list((ROOT / "packages/attn-core/src").rglob("*.py"))
-    assert [path.name for path in sources if re.search("vsa", path.read_text(), re.IGNORECASE)] == []
+    assert [path.name for path in sources if re.search("vsa|sparse.mla.v4", path.read_text(), re.IGNORECASE)] == []
 
 
 def test_the_workflow_has_a_job_per_package():

@@ -1,59 +1,43 @@
 """Every kernel compiles for each of its targets, uses the tensor cores, and spills no register. No GPU is needed."""
 
-import json
-import os
 import re
-import subprocess
-import sys
-import zipfile
 from pathlib import Path
 
 import pytest
+from compiled import compile_triton, hopper_image, shared_memory_limit
 
 from attn_vsa._plugin import TRITON
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 HERE = Path(__file__).parent
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 SIZES = [("bfloat16", 128, 64), ("float16", 128, 128), ("float16", 64, 64), ("bfloat16", 64, 256)]
-
-
-def compile_triton(capability, calls):
-    command = [sys.executable, HERE / "compile_triton.py", str(capability), json.dumps(calls)]
-    return json.loads(subprocess.check_output(command, env=ENVIRONMENT))
 
 
 @pytest.mark.parametrize("arch", TRITON.evidence)
 def test_triton_kernels(arch):
     capability = int(arch.removeprefix("sm"))
     calls = [dict(zip(("dtype", "head_dim", "block_size"), size, strict=True)) for size in SIZES]
-    for kernels in compile_triton(capability, calls):
+    for kernels in compile_triton(HERE / "compile_triton.py", capability, calls):
         assert [kernel["name"] for kernel in kernels] == ["forward", "query_gradient", "key_value_gradients"]
         for kernel in kernels:
             assert kernel["tensor_cores"], kernel
             assert kernel["stack"] == 0, kernel
-            assert kernel["shared"] <= (227 if 90 <= capability < 120 else 99) * 1024, kernel
+            assert kernel["shared"] <= shared_memory_limit(capability), kernel
 
 
 def test_other_lists_and_lengths_reuse_the_triton_kernels():
     base = {"dtype": "bfloat16", "head_dim": 128, "block_size": 64}
     changes = [{}, {"width": 1}, {"width": 16, "blocks": 16}, {"width": 7, "blocks": 9, "ragged": True}]
-    first, *others = ([kernel["key"] for kernel in each] for each in compile_triton(90, [base | x for x in changes]))
+    first, *others = (
+        [kernel["key"] for kernel in each]
+        for each in compile_triton(HERE / "compile_triton.py", 90, [base | x for x in changes])
+    )
     assert others == [first] * 3
 
 
 def test_the_hopper_image(tmp_path):
-    command = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, HERE.parent]
-    subprocess.run(command, env={**ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": "9.0a"}, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        image = wheel.extract("attn_vsa/_images/sm_90a.so", tmp_path)
-
-    def dump(option):
-        cuobjdump = Path(triton.knobs.nvidia.cuobjdump.path)
-        return subprocess.check_output([cuobjdump, option, image], env={"PATH": str(cuobjdump.parent)}, text=True)
-
-    assert set(re.findall(r"STACK:(\d+)", dump("-res-usage"))) == {"0"}
-    functions = dump("-sass").split("Function : ")[1:]
+    usage, functions = hopper_image(HERE.parent, tmp_path)
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     # The waits of one step, times the tile shapes. ptxas waits after every product when it runs out of registers.
     for name, waits in {"forward": 2 * 4, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():
         kernels = [code for code in functions if f"block_sparse_{name}" in code.partition("\n")[0]]

@@ -1,32 +1,15 @@
 import json
 import re
-import sys
 from itertools import pairwise
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from attn_core._cli.main import main
 from attn_vsa.bench.workloads import Shape, Workload
 from attn_vsa.demo import clip, picture
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def attn(monkeypatch, tmp_path, capsys):
-    def run(*arguments, status=0):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["attn", *map(str, arguments)])
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed
-        return printed.err if status else printed.out
-
-    return run
 
 
 def error_in(report):
@@ -102,7 +85,7 @@ def test_bad_input_prints_one_message_and_writes_nothing(attn, tmp_path, content
 
 
 def test_the_bench_runs_on_a_cpu(attn, tmp_path):
-    assert "vsa-ragged: It needs a GPU." in attn("bench", "--rounds", 1)
+    assert "vsa-ragged: It needs a GPU." in attn("bench", "vsa-forward", "vsa-ragged", "vsa-whole", "--rounds", 1)
     forward = json.loads((tmp_path / "attn-results/bench.json").read_text())["suites"][0]
     entries = [entry for row in forward["rows"] for entry in row["entries"]]
     assert [entry["name"] for entry in entries] == ["reference", "sdpa"] * 2

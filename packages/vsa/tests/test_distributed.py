@@ -1,27 +1,12 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from ranks import torchrun
 
 from attn_vsa.distributed import ulysses_attention
 
 HERE = Path(__file__).parent
-
-
-def torchrun(script, ranks):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    environment = {
-        **os.environ,
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    }
-    command = [*launcher, "--nproc-per-node", str(ranks), script]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
-    assert result.returncode == 0, result.stderr[:6000]
-    return result.stdout
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

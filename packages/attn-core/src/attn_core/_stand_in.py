@@ -8,7 +8,7 @@ from types import ModuleType
 from attn_core._errors import warn_once
 
 
-def _real_module(name: str) -> ModuleType | None:
+def real_module(name: str) -> ModuleType | None:
     try:
         return importlib.import_module(name)
     except Exception as error:
@@ -23,11 +23,11 @@ def install(library: str, package: str, submodules: Sequence[str]) -> None:
 
     `submodules` are relative to both, parents first.
     """
-    has_library = (real := _real_module(library)) is not None and real is not sys.modules[package]
+    has_library = (real := real_module(library)) is not None and real is not sys.modules[package]
     # The top level comes last: importing a submodule would hide a function of the same name there.
     for suffix in [*(f".{name}" for name in submodules), ""]:
         ours = importlib.import_module(package + suffix)
-        if theirs := _real_module(library + suffix) if has_library else None:
+        if theirs := real_module(library + suffix) if has_library else None:
             for name in set(ours.__all__) - {"install"}:
                 setattr(theirs, name, getattr(ours, name))
             continue

@@ -17,8 +17,6 @@ namespace attn::vsa {
 // The video's first token, then the frames, height and width of its grid, then those of a block.
 using Video = tvm::ffi::Optional<tvm::ffi::Array<int64_t>>;
 
-inline int divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
-
 // Calls `launch.template operator()<T, kHeadDim>()` for the activation x.
 template <class Launch>
 void with_types_of(const Tensor& x, Launch launch) {

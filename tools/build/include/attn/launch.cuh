@@ -16,6 +16,8 @@ namespace attn {
 using Tensor = tvm::ffi::TensorView;
 using OptionalTensor = tvm::ffi::Optional<Tensor>;
 
+inline int divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
+
 inline void check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {
     TVM_FFI_THROW(RuntimeError) << what << " failed: " << cudaGetErrorString(status);

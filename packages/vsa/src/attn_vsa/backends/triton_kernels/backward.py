@@ -6,10 +6,8 @@ first would round it again, which large scores turn into large errors.
 
 import triton.language as tl
 
+from attn_core._triton import Float, Int, Ptr
 from attn_vsa.backends.triton_kernels.tiles import (
-    Float,
-    Int,
-    Ptr,
     flat_rows,
     kernel,
     list_length,
@@ -17,7 +15,7 @@ from attn_vsa.backends.triton_kernels.tiles import (
     locate,
     store_tile,
     valid_keys,
-)  # fmt: skip
+)
 
 
 @kernel

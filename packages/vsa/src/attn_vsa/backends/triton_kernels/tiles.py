@@ -1,27 +1,17 @@
 """Addressing that the kernels share. Tensors are [B, S, H, D]; a tile is consecutive tokens of one head."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
-
 import triton
 import triton.language as tl
 
-# Inside a kernel every run-time value is a tl.tensor. These say which kind.
-Ptr: TypeAlias = tl.tensor
-Int: TypeAlias = tl.tensor
-Float: TypeAlias = tl.tensor
+from attn_core import _triton
+from attn_core._triton import Float, Int, Ptr
 
 # Run-time values that must not select another compiled kernel when they change.
 UNSPECIALISED = (
     "indices", "index_b", "index_h", "index_n", "width", "counts", "count_b", "count_h", "count_n", "has_counts",
     "lengths", "has_lengths", "readers", "readers_per_head", "starts", "queries", "keys", "heads", "kv_heads",
 )  # fmt: skip
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    fixed = [name for name in names if name in UNSPECIALISED]
-    return triton.jit(function, do_not_specialize=fixed, do_not_specialize_on_alignment=fixed)
+kernel = _triton.kernel(UNSPECIALISED)
 
 
 @triton.jit

@@ -1,0 +1,41 @@
+"""What the tests of all packages share. tests/helpers has more."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from attn_core._cli.main import main
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def attn(monkeypatch, tmp_path, capsys):
+    """Runs the command in this process, without a GPU."""
+
+    def run(*arguments, status=0):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["attn", *map(str, arguments)])
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed
+        return printed.err if status else printed.out
+
+    return run

@@ -1,0 +1,72 @@
+"""Allocates paged caches, quantises rows into them, and reads rows back. Nothing here waits for the device."""
+
+import torch
+from torch import Tensor
+
+from attn_core._errors import one_of
+from attn_core._ops import checks
+from attn_core._ops.sparse_mla import layouts
+from attn_core._ops.sparse_mla.arguments import check_count
+from attn_sparse_mla_v4._codecs import CODECS, Codec
+
+
+def allocate_cache(
+    pages: int, page_size: int, layout: str = "v4", *, device: torch.device | str | int | None = None
+) -> Tensor:
+    """A cache of zeros: uint8 [pages, page_size, 1, bytes a row]. Slot n is row n % page_size of page n // page_size.
+
+    `layout` is "v4" (512 channels in 584 bytes), "v3.2" (576 in 656), "index-fp8" (128 in 132) or "index-mxfp4"
+    (128 in 68). Pages may be padded, so `clone` and `contiguous` can give a tensor that kernels refuse.
+    """
+    check_count("pages", pages, 0)
+    check_count("page_size", page_size, 1)
+    if not isinstance(layout, str) or layout not in CODECS:
+        raise ValueError(f"layout is {layout!r}; it takes {one_of(map(repr, CODECS))}")
+    size, multiple = CODECS[layout].layout.row_bytes, CODECS[layout].page_multiple
+    padded = torch.zeros(pages, -(-page_size * size // multiple) * multiple, dtype=torch.uint8, device=device)
+    return padded[:, : page_size * size].unflatten(1, (page_size, 1, size))
+
+
+def _located(cache: Tensor, slots: Tensor) -> tuple[Codec, tuple[Tensor, Tensor], Tensor]:
+    """The cache's codec, views of its data and scales, and which of the flattened slots are in range."""
+    checks.check_tensor("cache", cache, layouts.BYTES, None)
+    by_size = {codec.layout.row_bytes: codec for codec in CODECS.values()}
+    if cache.ndim != 4 or cache.shape[2] != 1 or cache.shape[3] not in by_size:
+        raise ValueError(f"cache has shape {tuple(cache.shape)}; it takes [pages, P, 1, {one_of(by_size)}]")
+    pages, rows, _, size = cache.shape
+    if cache.stride(3) != 1 or (rows > 1 and cache.stride(1) != size) or (pages > 1 and cache.stride(0) < rows * size):
+        raise ValueError(f"cache has strides {cache.stride()}; it takes {rows * size} or more, then {size}, any and 1")
+    checks.check_tensor("slots", slots, (torch.int32, torch.int64), None)
+    if slots.device != cache.device:
+        raise ValueError(f"slots is on device {slots.device}; it must be on the cache's, {cache.device}")
+    parts = by_size[size].layout.parts(cache.view(torch.uint8)[:, :, 0])
+    return by_size[size], parts, ((slots >= 0) & (slots.long() < pages * rows)).flatten()
+
+
+@torch.no_grad()
+def write_cache(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Quantise `rows`, [*slots.shape, channels], into distinct slots. One out of range, such as -1, writes nothing."""
+    codec, parts, valid = _located(cache, slots)
+    checks.check_tensor("rows", rows, checks.FLOATS, None)
+    shape = (*slots.shape, codec.layout.channels)
+    if tuple(rows.shape) != shape or rows.device != cache.device:
+        raise ValueError(f"rows has shape {tuple(rows.shape)}, on {rows.device}; it takes {shape}, on {cache.device}")
+    if not cache.numel() or not slots.numel():
+        return
+    # Dropping rows would wait for the device. So they repeat a valid row's write, or if there is none rewrite slot 0.
+    source = torch.arange(len(valid), device=cache.device).where(valid, valid.int().argmax())
+    targets = (slots.flatten() * valid)[source].long()
+    where = targets // cache.shape[1], targets % cache.shape[1]
+    for part, content in zip(parts, codec.encode(rows.reshape(-1, shape[-1])[source]), strict=True):
+        part[where] = content.where(valid.any(), part[0, 0])
+
+
+def read_cache(cache: Tensor, slots: Tensor) -> Tensor:
+    """The rows that the slots stand for, bf16 [*slots.shape, channels]. A slot out of range gives zeros."""
+    codec, (data, scales), valid = _located(cache, slots)
+    shape = (*slots.shape, codec.layout.channels)
+    if not cache.numel() or not slots.numel():
+        return torch.zeros(shape, dtype=torch.bfloat16, device=cache.device)
+    targets = (slots.flatten() * valid).long()
+    where = targets // cache.shape[1], targets % cache.shape[1]
+    return codec.decode(data[where], scales[where]).masked_fill_(~valid[:, None], 0).view(shape)

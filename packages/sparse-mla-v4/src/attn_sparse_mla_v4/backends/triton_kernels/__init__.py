@@ -1,0 +1,1 @@
+"""The Triton kernels. Importing any module here but `tuning` imports Triton."""

@@ -1,0 +1,58 @@
+"""FlashMLA on our workloads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_core._ops.sparse_mla import layouts, reference
+from attn_sparse_mla_v4.bench.workloads import Workload
+
+Peer = Callable[[Workload], Callable[[], Any]]
+
+
+def _prepared(q: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
+    wide = q.float()
+    return reference.rotated(wide * (wide.square().mean(2, keepdim=True) + 1e-6).rsqrt(), positions, cos_sin).to(
+        q.dtype
+    )
+
+
+def _quantised(out: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+    turned = reference.rotated(out.float(), positions, cos_sin, inverse=True)
+    return layouts.to_fp8(turned, reference.OUTPUT_BLOCK, reference.OUTPUT_FLOOR)
+
+
+def _attention(library: Any, workload: Workload, sink: Tensor) -> Callable[[Tensor], Tensor]:
+    first, *others = workload.pools
+    if not others:
+        scale = workload.shape.d_qk**-0.5
+        return lambda q: library.flash_mla_sparse_fwd(q, first.cache, first.indices[:, None], scale, 512, sink)[0]
+    metadata, _ = library.get_mla_metadata()
+    return lambda q: library.flash_mla_with_kvcache(
+        q, first.cache, None, None, 512, metadata, is_fp8_kvcache=True, indices=first.indices, attn_sink=sink,
+        extra_k_cache=others[0].cache, extra_indices_in_kvcache=others[0].indices,
+    )[0]  # fmt: skip
+
+
+def prepare(library: Any, workload: Workload) -> Callable[[], Any]:
+    """Heads are padded to 64 outside the timing. The steps that we fuse run under torch.compile."""
+    padding = -workload.shape.heads % 64
+    q = torch.nn.functional.pad(workload.q, (0, 0, 0, padding))
+    attend = _attention(library, workload, torch.nn.functional.pad(workload.sink, (0, padding)))
+    if not workload.shape.fused:
+        return lambda: attend(q)
+    before, after = (torch.compile(step, dynamic=False) for step in (_prepared, _quantised))
+    rotation = workload.positions, workload.cos_sin
+    return lambda: after(attend(before(q.flatten(0, -3), *rotation).view(q.shape)).flatten(0, -3), *rotation)
+
+
+def flash_mla() -> tuple[dict[str, Peer], str]:
+    """The peer if it is installed, and a note."""
+    try:
+        import flash_mla as library
+    except Exception as error:
+        return {}, f"Install FlashMLA to compare with it ({type(error).__name__}: {error})."
+    note = f"The peer is FlashMLA {getattr(library, '__version__', 'of an unknown version')}."
+    return {"flashmla": lambda workload: prepare(library, workload)}, note

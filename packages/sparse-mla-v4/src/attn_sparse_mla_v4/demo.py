@@ -1,0 +1,39 @@
+"""One decode step of a DeepSeek-V4 attention layer, over FP8 caches."""
+
+from typing import Annotated
+
+import torch
+import typer
+
+from attn_core import explain
+from attn_core._bench.report import duration
+from attn_core._bench.timing import median_seconds
+from attn_core._cli.output import say
+from attn_core._device import default_device
+from attn_sparse_mla_v4.bench.workloads import WINDOW, Shape, Workload
+
+_RATIO, _TOPK = 4, 512
+
+
+def demo(
+    requests: Annotated[int, typer.Option(min=1, help="Sequences that each decode one token.")] = 4,
+    context: Annotated[int, typer.Option(min=_RATIO, help="Tokens that each has behind it.")] = 32768,
+    heads: Annotated[int, typer.Option(min=1, help="V4-Flash has 64 and V4-Pro 128.")] = 64,
+    backend: Annotated[str | None, typer.Option(help="Pin this backend.")] = None,
+) -> None:
+    """Decode one token for each request, from a window and selected compressed entries of random content."""
+    device, entries = default_device(), context // _RATIO
+    workload = Workload(Shape(heads=heads, topk=min(_TOPK, entries), keys=entries, requests=requests, tokens=1), device)
+    error = workload.error(workload.run(backend))
+    selected = explain(workload.run, backend).selected
+    timed = {"step": lambda: workload.run(backend)}
+    seconds = median_seconds(timed, device, rounds=9, replays=selected != "reference")["step"]
+    megabytes = sum(pool.cache.numel() for pool in workload.pools) / 1e6
+
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    say("Sparse MLA decode on random caches", "bold")
+    say(f"  input    {requests} requests of {context} tokens, {heads} heads; {megabytes:.1f} MB of FP8 cache")
+    say(f"  rows     each query sees a window of {WINDOW}, and {workload.shape.topk} of {entries} entries")
+    say(f"  backend  {selected}, on {where}{' (plain PyTorch, not built for speed)' * (selected == 'reference')}")
+    say(f"  time     {duration(seconds)}")
+    say(f"  error    {error:.2%} against the reference in fp32 (relative L2)")

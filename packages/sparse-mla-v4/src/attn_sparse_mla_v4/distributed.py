@@ -1,0 +1,60 @@
+"""Sparse MLA over a cache whose slots are sharded across ranks."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from attn_core import KVPool, QueryRope, sparse_mla
+from attn_core._distributed import checked_together, process_group
+from attn_core._ops import checks
+from attn_core._ops.merge import merge_weights
+from attn_core._ops.sparse_mla.arguments import Arguments
+
+__all__ = ["sharded_sparse_mla"]
+
+
+def sharded_sparse_mla(
+    q: Tensor,
+    kv: KVPool,
+    extra_kv: KVPool | None = None,
+    *,
+    scale: float | None = None,
+    sink: Tensor | None = None,
+    q_rope: QueryRope | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
+    check: bool = True,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attn_core.sparse_mla` over the union of all ranks' pools. Every rank calls it, and receives the whole result.
+
+    All ranks pass the same q and sink. A pool is this rank's shard, with indices into that shard. Indices out of
+    range are ignored, so for a run of slots, subtract its first slot from the global indices.
+
+    Args:
+        group: a process group or one-dimensional mesh; by default all ranks.
+        check: first compare the ranks' arguments, so that all raise if one is at fault. That waits for the device.
+    """
+    group = process_group(group)
+
+    def attend() -> tuple[tuple[Tensor, Tensor], dict[str, object], None]:
+        checks.check_flag("return_lse", return_lse)
+        if sink is not None:
+            Arguments(q, in_place=False).sink(sink)
+        part = sparse_mla(q, kv, extra_kv, scale=scale, q_rope=q_rope, return_lse=True, backend=backend)
+        facts = {
+            "q's shape": tuple(q.shape),
+            "q's dtype": str(q.dtype),
+            "scale": checks.checked_scale(scale, q.shape[-1]),
+        }
+        return part, {**facts, "the use of sink": sink is not None, "the use of q_rope": q_rope is not None}, None
+
+    out, lse = checked_together(attend, group)[0] if check else attend()[0]
+    lses = lse.new_empty(dist.get_world_size(group), *lse.shape)
+    dist.all_gather(list(lses), lse, group)
+    with torch.no_grad():
+        weights, lse = merge_weights(lses, sink)
+    total = out * weights[dist.get_rank(group), ..., None]
+    dist.all_reduce(total, group=group)
+    return (total.to(q.dtype), lse) if return_lse else total.to(q.dtype)

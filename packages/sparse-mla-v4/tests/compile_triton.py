@@ -1,0 +1,31 @@
+"""Compiles the Triton kernels of some conformance cases for one GPU, and prints their resources as JSON."""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+from triton_compiler import compiling_for
+
+from attn_core._conformance.runner import cases_of
+from attn_core._registry import registry
+from attn_sparse_mla_v4._plugin import TRITON
+from attn_sparse_mla_v4.backends import schedule
+from attn_sparse_mla_v4.backends.triton_kernels import tuning
+
+
+def main(capability, calls):
+    tuning.capability, schedule.multiprocessors = lambda device: divmod(capability, 10), lambda device: 16
+    anywhere = replace(TRITON, name="anywhere", supports=replace(TRITON.supports, min_capability=None))
+    registry().implementations.append(anywhere)
+    cases = {(case.name, case.dims["d_qk"]): case for case in cases_of(anywhere) if case.dtype == torch.bfloat16}
+    launched = []
+    for case in (cases[tuple(call)] for call in calls):
+        with compiling_for(capability) as kernels:
+            case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
+        launched.append(kernels)
+    print(json.dumps(launched))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), json.loads(sys.argv[2]))

@@ -1,0 +1,38 @@
+"""What each gloo rank of test_distributed.py checks against one process. It runs under torchrun."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from attn_core import KVPool, QueryRope, sparse_mla
+from attn_sparse_mla_v4 import allocate_cache, write_cache
+from attn_sparse_mla_v4.distributed import sharded_sparse_mla
+
+dist.init_process_group("gloo")
+RANK, RANKS = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(0)
+q, window, sink = torch.randn(4, 2, 3, 512), torch.randn(10, 512), torch.tensor([2, torch.inf, -torch.inf])
+cache = allocate_cache(7, 4)
+write_cache(cache, torch.arange(28), torch.randn(28, 512))
+indices, near = torch.randint(28, (4, 2, 9)).int(), torch.randint(10, (4, 2, 3)).int()
+indices[0], near[0], indices[1] = -1, -1, 27  # nothing anywhere, and nothing on most ranks
+
+pages = torch.arange(7).tensor_split(RANKS)[RANK].tolist()
+shard = KVPool(cache[pages[0] : pages[-1] + 1], indices - 4 * pages[0])
+rope = QueryRope(torch.arange(8), torch.rand(8, 64))
+for options, how in (
+    ({"sink": sink, "q_rope": rope}, {}),
+    ({}, {"group": init_device_mesh("cpu", (RANKS,)), "check": False}),
+):
+    expected = sparse_mla(q, KVPool(cache, indices), KVPool(window, near), **options, return_lse=True)
+    only_here = KVPool(window, near) if RANK == 0 else None
+    torch.testing.assert_close(sharded_sparse_mla(q, shard, only_here, **options, **how, return_lse=True), expected)
+
+is_last = RANK == RANKS - 1
+with pytest.raises(ValueError, match=f"on rank {RANKS - 1}, sink has shape"):
+    sharded_sparse_mla(q, shard, sink=sink[is_last:])
+with pytest.raises(ValueError, match=f"scale is 2.0 on rank {RANKS - 1} and 1.0 on rank 0"):
+    sharded_sparse_mla(q, shard, scale=1 + is_last)
+print("passed")
+dist.destroy_process_group()

@@ -1,0 +1,35 @@
+"""Every kernel compiles for each of its targets, uses the tensor cores, and spills no register. No GPU is needed."""
+
+import re
+from pathlib import Path
+
+import pytest
+from compiled import compile_triton, hopper_image
+
+from attn_sparse_mla_v4._plugin import TRITON
+
+pytest.importorskip("triton")
+HERE = Path(__file__).parent
+CALLS = [("all_fused", 512), ("fp8", 576), ("signals", 512)]
+
+
+@pytest.mark.parametrize("arch", TRITON.evidence)
+def test_triton_kernels(arch):
+    launched = compile_triton(HERE / "compile_triton.py", int(arch.removeprefix("sm")), CALLS)
+    kernels = [kernel for call in launched for kernel in call]
+    assert {kernel["name"] for kernel in kernels} == {"attend", "merge", "await_flags"}
+    for kernel in kernels:
+        assert kernel["tensor_cores"] == (kernel["name"] == "attend"), kernel
+        assert kernel["stack"] == 0, kernel
+        assert kernel["shared"] <= 99 * 1024, kernel
+
+
+def test_the_hopper_image(tmp_path):
+    usage, functions = hopper_image(HERE.parent, tmp_path)
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    kernels = [code for code in functions if "sparse_mla_attention" in code.partition("\n")[0]]
+    assert len(kernels) == 2
+    for code in kernels:
+        assert "USETMAXREG" in code
+        # One wait for each product. ptxas waits after every step of one when it runs out of registers.
+        assert code.count("WARPGROUP.DEPBAR") == 2 < code.count("HGMMA")

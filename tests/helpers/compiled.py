@@ -1,0 +1,37 @@
+"""Compiles a package's kernels in a subprocess, and reads what came out."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
+def compile_triton(script, capability, calls):
+    """The JSON that the script prints. It may import `triton_compiler`."""
+    path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
+    command = [sys.executable, script, str(capability), json.dumps(calls)]
+    return json.loads(subprocess.check_output(command, env={**_ENVIRONMENT, "PYTHONPATH": path}))
+
+
+def shared_memory_limit(capability):
+    return (227 if 90 <= capability < 120 else 99) * 1024
+
+
+def hopper_image(project, folder):
+    """The resource usage of the project's sm_90a image, and each function's machine code."""
+    import triton
+
+    command = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, project]
+    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": "9.0a"}, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        (image,) = [wheel.extract(name, folder) for name in wheel.namelist() if name.endswith("/_images/sm_90a.so")]
+    cuobjdump = Path(triton.knobs.nvidia.cuobjdump.path)
+    usage, code = (
+        subprocess.check_output([cuobjdump, option, image], env={"PATH": str(cuobjdump.parent)}, text=True)
+        for option in ("-res-usage", "-sass")
+    )
+    return usage, code.split("Function : ")[1:]
