@@ -131,11 +131,11 @@ class MlaProblem:
 
     def check(self, backend: str) -> None:
         results, exact = self.launch(backend), self.exact()
-        out, lse, top = (x if x is None else x.flatten(0, self.q.ndim - 3) for x in results)
+        out, (lse, top) = results[0], (x.flatten(0, -2) for x in results[1:])
         if "out" in self.options:
             require(results[0] is self.options["out"], "the result is not the caller's out")
         if out is not None:
-            judge("out", out, exact[0], OUT_LIMITS)
+            judge("out", out := out.flatten(0, -3), exact[0], OUT_LIMITS)
             require(not out[exact[1] == -torch.inf].any(), "out is not exactly 0 where nothing is visible")
         limits = LSE_LIMITS
         if "q_rope" in self.options:  # a kernel rounds the rotated q once more, to as few as 8 bits

@@ -43,7 +43,7 @@ def prepare(library: Any, workload: Workload) -> Callable[[], Any]:
     attend = _attention(library, workload, torch.nn.functional.pad(workload.sink, (0, padding)))
     if not workload.shape.fused:
         return lambda: attend(q)
-    before, after = (torch.compile(step, dynamic=False) for step in (_prepared, _quantised))
+    before, after = torch.compile(_prepared, dynamic=False), torch.compile(_quantised, dynamic=False)
     rotation = workload.positions, workload.cos_sin
     return lambda: after(attend(before(q.flatten(0, -3), *rotation).view(q.shape)).flatten(0, -3), *rotation)
 

@@ -1,4 +1,4 @@
-"""The sparse functions of FlashMLA, with its own conventions. See docs/flash-mla.md."""
+"""The sparse functions of FlashMLA, with its own conventions. See docs/sparse-mla.md."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Tile sizes and launch options. Outside 9.x to 11.x a kernel must fit in 99 KiB of shared memory."""
+"""Tile sizes and launch options. They fit in 99 KiB of shared memory; with more heads, FP8 rows spill registers."""
 
 import functools
 
@@ -11,6 +11,5 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def attention(q: torch.Tensor) -> dict[str, int]:
-    heads = 16 if q.shape[1] <= 16 else 32
     has_fp8 = capability(q.device) >= (8, 9)
-    return {"HEADS": heads, "KEYS": 32, "HAS_FP8": has_fp8, "num_warps": 8, "num_stages": 1}
+    return {"HEADS": 16, "KEYS": 32, "HAS_FP8": has_fp8, "num_warps": 8, "num_stages": 1}
