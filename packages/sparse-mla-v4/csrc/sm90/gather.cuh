@@ -52,16 +52,22 @@ class Gather {
     if (address) asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
   }
 
-  // The answer is the same in all threads. Without its query, an item selects nothing.
+  template <class Question>
+  __device__ bool ask_one_thread(Question question) {
+    if (gather_thread() == 0) shared_.answer = question();
+    meet<Meeting::kGather>();
+    const bool answer = shared_.answer;
+    meet<Meeting::kGather>();
+    return answer;
+  }
+
+  // Whether the query became ready. Without it, an item selects nothing.
   __device__ bool await(int row) {
     if (!p_.signals.q_ready || row < p_.signals.ready_rows) return true;
+    if (ask_one_thread([&] { return is_ready(p_.signals, row); })) return true;
     // The producer may in turn be waiting for earlier rows, so those must not be held up.
     writer_.drain();
-    if (gather_thread() == 0) shared_.has_query = await_query(p_.signals, row);
-    meet<Meeting::kGather>();
-    const bool has_query = shared_.has_query;
-    meet<Meeting::kGather>();
-    return has_query;
+    return ask_one_thread([&] { return await_query(p_.signals, row); });
   }
 
   // Asks for what the next item reads first. Acquiring its flag discards anything that came too early.

@@ -74,7 +74,7 @@ struct Memory {
   uint32_t is_last[kStages];
   Rotations rotations[kTurns];
   Slot slots[2];
-  uint32_t has_query;
+  uint32_t answer;  // from one gather thread to the others
   Barrier filled[kStages], free[kStages], weights_ready[2], weights_free[2];
 
   // Called by the whole CTA.
