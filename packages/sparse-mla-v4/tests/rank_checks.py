@@ -1,5 +1,7 @@
 """What each gloo rank of test_distributed.py checks against one process. It runs under torchrun."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -34,5 +36,8 @@ with pytest.raises(ValueError, match=f"on rank {RANKS - 1}, sink has shape"):
     sharded_sparse_mla(q, shard, sink=sink[is_last:])
 with pytest.raises(ValueError, match=f"scale is 2.0 on rank {RANKS - 1} and 1.0 on rank 0"):
     sharded_sparse_mla(q, shard, scale=1 + is_last)
-print("passed")
+print("passed", flush=True)
+dist.barrier()
 dist.destroy_process_group()
+# A device mesh keeps gloo's threads alive, and now and then one aborts the interpreter while that shuts down.
+os._exit(0)

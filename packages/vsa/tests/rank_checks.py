@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import logging
+import os
 from unittest import mock
 
 import pytest
@@ -130,5 +131,8 @@ if importlib.util.find_spec("diffusers"):
     check_context_parallelism((5, 12, 20), vsa_first=True)
     check_context_parallelism((5, 14, 18), vsa_first=False, ulysses_anything=True)
     check_fsdp2()
-print(f"rank {RANK} passed")
+print(f"rank {RANK} passed", flush=True)
+dist.barrier()
 dist.destroy_process_group()
+# A device mesh keeps gloo's threads alive, and now and then one aborts the interpreter while that shuts down.
+os._exit(0)
