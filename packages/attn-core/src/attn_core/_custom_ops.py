@@ -34,10 +34,16 @@ def on_own_device(kernel: Callable[..., Any], *args: Any) -> Any:
         return kernel(*args)
 
 
-def define_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Registers a kernel that runs on its first argument's device and writes to none of its arguments."""
+def define_op(
+    name: str, kernel: Callable[..., Any], fake: Callable[..., Any], schema: str | None = None, *tags: torch.Tag
+) -> Any:
+    """Registers a kernel that runs on its first argument's device.
+
+    Without a schema, its annotations give one, in which it writes to none of its arguments.
+    """
     # Not torch.library.custom_op: calling one of those imports Dynamo, and with it Triton.
-    torch.library.define(name, torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    schema = schema or torch.library.infer_schema(kernel, mutates_args=())
+    torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     torch.library.impl(name, "default", functools.partial(on_own_device, kernel))
     torch.library.register_fake(name, fake)
     namespace, short = name.split("::")

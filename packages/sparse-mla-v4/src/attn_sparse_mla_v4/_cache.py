@@ -34,7 +34,7 @@ def _located(cache: Tensor, slots: Tensor) -> tuple[Codec, tuple[Tensor, Tensor]
     if cache.ndim != 4 or cache.shape[2] != 1 or cache.shape[3] not in by_size:
         raise ValueError(f"cache has shape {tuple(cache.shape)}; it takes [pages, P, 1, {one_of(by_size)}]")
     pages, rows, _, size = cache.shape
-    if cache.stride(3) != 1 or (rows > 1 and cache.stride(1) != size) or (pages > 1 and cache.stride(0) < rows * size):
+    if not layouts.has_whole_pages(cache):
         raise ValueError(f"cache has strides {cache.stride()}; it takes {rows * size} or more, then {size}, any and 1")
     checks.check_tensor("slots", slots, (torch.int32, torch.int64), None)
     if slots.device != cache.device:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn_core import _device
 from attn_core._ops.sparse_mla.call import MlaCall
 from attn_core._ops.sparse_mla.options import VALUE_DIM
 
@@ -24,9 +25,8 @@ class Schedule(NamedTuple):
     """fp32 [T, H, splits, 2]: lse and the largest logit, in base 2."""
 
 
-@functools.cache
 def multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    return _device.query(device).multiprocessors
 
 
 @functools.lru_cache(maxsize=4096)

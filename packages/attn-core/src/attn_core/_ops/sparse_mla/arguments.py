@@ -101,8 +101,7 @@ class Arguments:
                 f"[pages, P, 1, 656] for 576, and q has {dim}"
             )
         pages, rows, _, size = shape
-        is_paged = pages <= 1 or (cache.stride(0) % 16 == 0 and cache.stride(0) >= rows * size)
-        if cache.numel() and not (is_paged and cache.stride(3) == 1 and (rows == 1 or cache.stride(1) == size)):
+        if cache.numel() and not (layouts.has_whole_pages(cache) and (pages <= 1 or cache.stride(0) % 16 == 0)):
             raise ValueError(
                 f"{name} has strides {cache.stride()}; it takes a page stride that is a multiple of 16 from "
                 f"{rows * size}, then {size}, any and 1"

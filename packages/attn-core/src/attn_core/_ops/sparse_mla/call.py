@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_core._custom_ops import needs_dispatcher, on_own_device
+from attn_core._custom_ops import define_op, needs_dispatcher, on_own_device
 
 
 class MlaCall(NamedTuple):
@@ -106,11 +106,7 @@ def mla_op(name: str) -> Callable[[Kernel], Kernel]:
             check_addresses(call := MlaCall(*arguments))
             kernel(call)
 
-        torch.library.define(name, _schema(), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-        torch.library.impl(name, "default", lambda *arguments: on_own_device(launch, *arguments))
-        torch.library.register_fake(name, lambda *_: None)
-        namespace, short = name.split("::")
-        op = getattr(getattr(torch.ops, namespace), short).default
+        op = define_op(name, launch, lambda *_: None, _schema(), torch.Tag.needs_exact_strides)
 
         def forward(call: MlaCall) -> None:
             if needs_dispatcher(tuple(call)):

@@ -32,6 +32,16 @@ V32 = Layout(channels=576, data_bytes=656, scale_bytes=0)
 BY_ROW_BYTES = {layout.row_bytes: layout for layout in (V4, V32)}
 
 
+def has_whole_pages(cache: Tensor) -> bool:
+    """Whether each page of a [pages, P, 1, bytes] cache is one run of bytes, which no other page shares."""
+    pages, rows, _, size = cache.shape
+    return (
+        cache.stride(3) == 1
+        and (rows <= 1 or cache.stride(1) == size)
+        and (pages <= 1 or cache.stride(0) >= rows * size)
+    )
+
+
 def scale_of(exponents: Tensor) -> Tensor:
     """UE8M0 bytes as fp32: 2 ** (e - 127)."""
     return (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)

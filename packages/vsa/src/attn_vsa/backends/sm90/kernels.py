@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_core import _device
 from attn_core.plugin import load_image
 from attn_vsa.backends.sm90.schedule import FORWARD_MEMBERS, QUERY_GRADIENT_MEMBERS, TILE, Schedule, schedule
 
@@ -34,18 +35,13 @@ def image_of(device: torch.device) -> Any:
     return load_image("attn_vsa", device)
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
 @functools.lru_cache(maxsize=1024)
 def _schedule(
     device: torch.device, members: int, flat_heads: int, tiles: int, dense_tiles: int
 ) -> tuple[Schedule, bool]:
     """The schedule, and whether it needs a counter."""
     lead_tiles = dense_tiles if dense_tiles < tiles else 0
-    plan = schedule(members, flat_heads, tiles, lead_tiles, _multiprocessors(device))
+    plan = schedule(members, flat_heads, tiles, lead_tiles, _device.query(device).multiprocessors)
     return plan, plan.items > (1 if lead_tiles else _STATIC_WAVES) * plan.blocks
 
 
@@ -86,7 +82,7 @@ def differentiate(
     grads: tuple[Tensor, Tensor, Tensor], by_block: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:  # fmt: skip
     """Writes the gradients of q, k and v to `grads`. Each token also receives its block's row of `by_block`."""
-    image, blocks = image_of(q.device), _multiprocessors(q.device)
+    image, blocks = image_of(q.device), _device.query(q.device).multiprocessors
     common = (q, k, v, *pattern, scale, grad_out, statistics)
     image.query_gradient(*common, grads[0], by_block[0], *_work(q, pattern, QUERY_GRADIENT_MEMBERS))
     size = image.key_gradients_workspace(q, k, *pattern[:3], pattern.indices, pattern.dense_blocks, blocks)
