@@ -10,7 +10,7 @@ from attn_sparse_mla_v4._plugin import TRITON
 
 pytest.importorskip("triton")
 HERE = Path(__file__).parent
-CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), ("one_long_row", 512)]
+CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), ("one_long_row", 512), ("one_sm", 576)]
 
 
 @pytest.mark.parametrize("arch", TRITON.evidence)
@@ -27,9 +27,12 @@ def test_triton_kernels(arch):
 def test_the_hopper_image(tmp_path):
     usage, functions = hopper_image(HERE.parent, tmp_path)
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
-    kernels = [code for code in functions if "sparse_mla_attention" in code.partition("\n")[0]]
-    assert len(kernels) == 2
-    for code in kernels:
+    wide, narrow = ([code for code in functions if name in code.partition("\n")[0]] for name in ("wide", "narrow"))
+    assert len(wide) == len(narrow) == 2
+    assert all("USETMAXREG" in code and "HMMA" in code for code in narrow)
+    for code in wide:
         assert "USETMAXREG" in code
-        # One wait for each product. ptxas waits after every step of one when it runs out of registers.
-        assert code.count("WARPGROUP.DEPBAR") == 2 < code.count("HGMMA")
+        # One wait for the values, and for the first and the later scores. Short of registers, ptxas adds many.
+        assert code.count("WARPGROUP.DEPBAR") == 3 < code.count("HGMMA")
+        # A role that is taken as divergent loses its uniform registers.
+        assert "BRA.DIV" not in code

@@ -3,7 +3,6 @@ import re
 import pytest
 import torch
 
-from attn_sparse_mla_v4.backends.schedule import best_splits
 from attn_sparse_mla_v4.bench import peers
 from attn_sparse_mla_v4.bench.workloads import Shape, Workload
 from attn_sparse_mla_v4.compat import flash_mla
@@ -31,7 +30,3 @@ def test_both_sides_of_a_race_are_checked(requests, fused, monkeypatch):
     assert workload.error(peers.prepare(flash_mla, workload)()) < 5e-3
     workload.q.neg_()
     assert workload.error(ours) > 0.1
-
-
-def test_long_rows_are_split_only_while_sms_would_idle():
-    assert [best_splits(items, 64, 20, 32, 132) for items in (1, 16, 128, 4096)] == [20, 7, 1, 1]

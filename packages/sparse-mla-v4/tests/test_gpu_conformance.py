@@ -3,9 +3,13 @@
 from pathlib import Path
 
 import pytest
+import torch
+from cuts import NARROWEST, WIDEST, forcing
 from sanitizer import sanitize
 
+from attn_core._conformance.runner import cases_of, run_case
 from attn_core.testing import conformance_test
+from attn_sparse_mla_v4._plugin import SM90, TRITON
 
 pytestmark = pytest.mark.gpu
 SCENARIOS = Path(__file__).with_name("launch_scenarios.py")
@@ -15,10 +19,26 @@ test_triton = conformance_test("mla.triton")
 
 
 @pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(("tiling", "splits"), [(NARROWEST, 1), (1, 2), (WIDEST, 1), (WIDEST, 11)])
+@pytest.mark.parametrize("case", cases_of(SM90), ids=str)
+def test_sm90_with_any_cut(case, tiling, splits):
+    with forcing(tiling, splits):
+        run_case(case, torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("case", [case for case in cases_of(TRITON) if case.dtype == torch.bfloat16], ids=str)
+def test_triton_with_the_most_heads(case):
+    with forcing(WIDEST, 1):
+        run_case(case, torch.device("cuda", 0))
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("cut", ["chosen", "widest"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_sm90_under_compute_sanitizer(tool):
-    sanitize(tool, "sparse_mla_", SCENARIOS, "mla.sm90")
+def test_sm90_under_compute_sanitizer(tool, cut):
+    sanitize(tool, "sparse_mla_", SCENARIOS, "mla.sm90", cut)
 
 
-def test_triton_under_compute_sanitizer():
-    sanitize("memcheck", "^attend|^merge|^await_flags", SCENARIOS, "mla.triton")
+@pytest.mark.parametrize("cut", ["chosen", "widest"])
+def test_triton_under_compute_sanitizer(cut):
+    sanitize("memcheck", "^attend|^merge|^await_flags", SCENARIOS, "mla.triton", cut)

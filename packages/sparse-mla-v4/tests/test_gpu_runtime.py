@@ -71,16 +71,38 @@ def test_compiles_as_one_graph(backend):
     assert all(map(torch.equal, *(run(q, kv, return_lse=True, backend=backend) for run in (compiled, sparse_mla))))
 
 
-def test_repeats_bit_for_bit_from_a_cold_start(backend):
-    q, kv = draw(400, heads=128)
+@pytest.mark.parametrize(("rows", "heads"), [(400, 128), (900, 16), (16, 128), (1, 64)])
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_repeats_bit_for_bit_from_a_cold_start(backend, rows, heads, is_fp8):
+    q, kv = draw(rows, heads)
+    kv = kv if is_fp8 else replace(kv, cache=normal(1024, 512))
     first, evictor = sparse_mla(q, kv, backend=backend), torch.empty(2**25, device="cuda")
     for _ in range(300):
         evictor.zero_()
         assert torch.equal(sparse_mla(q, kv, backend=backend), first)
 
 
-def test_overlaps_with_a_producer_on_another_stream(backend):
-    q, kv = draw(64, heads=128)
+@pytest.mark.parametrize(("rows", "heads"), [(1, 64), (16, 128), (200, 64)])
+def test_a_call_that_starts_early_waits_for_the_one_before(backend, rows, heads):
+    (q, kv), graph = draw(rows, heads), torch.cuda.CUDAGraph()
+
+    def chain(between):
+        out = q
+        for _ in range(20):
+            out = sparse_mla(out, kv, scale=30.0, backend=backend)
+            between()
+        return out
+
+    expected = chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph):
+        out = chain(lambda: None)
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_overlaps_with_a_producer_on_another_stream(backend, heads):
+    q, kv = draw(64, heads)
     late_q, late = torch.empty_like(q), replace(kv, indices=torch.empty_like(kv.indices))
     signals = Signals(q_ready=zeros(8), status=zeros(1), o_ready=zeros(128), rows_per_flag=8)
     producer, raised_before = torch.cuda.Stream(), zeros(128)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from cuts import NARROWEST, WIDEST, forcing
 
 from attn_core import KVPool, Signals, sparse_mla
 from attn_core._conformance.runner import cases_of, run_case
@@ -40,11 +41,12 @@ def test_conformance(case):
     run_case(case, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("splits", [1, 3, 11])
+@pytest.mark.parametrize(("tiling", "splits"), [(NARROWEST, 1), (NARROWEST, 11), (WIDEST, 1), (WIDEST, 3)])
 @pytest.mark.parametrize("name", ["lengths", "two_pools", "fp8_out", "no_index"])
-def test_any_number_of_splits(name, splits, monkeypatch):
-    monkeypatch.setattr(f"{BACKENDS}.schedule.best_splits", lambda *_: splits)
-    run_case(next(case for case in CASES if case.name == name), torch.device("cpu"))
+def test_any_cut(name, tiling, splits, monkeypatch):
+    monkeypatch.setattr(f"{BACKENDS}.triton_kernels.tuning.capability", lambda device: (9, 0))
+    with forcing(tiling, splits):
+        run_case(next(case for case in CASES if case.name == name), torch.device("cpu"))
 
 
 def test_a_flag_that_never_comes():

@@ -30,7 +30,24 @@ __device__ inline uint32_t from_e4m3(uint16_t codes, float scale) {
   return pack<cutlass::bfloat16_t>(pair.x * scale, pair.y * scale);
 }
 
-__device__ inline uint4 from_e4m3(uint32_t low, uint32_t high, float scale) {
+// A UE8M0 scale, as two bf16.
+struct PowerOfTwo {
+  __device__ explicit PowerOfTwo(uint32_t exponent) : twice(max(exponent * 0x800080, 0x400040)) {}
+  uint32_t twice;
+};
+
+// A code fits into the upper half of a float, and so does its product with such a scale.
+__device__ inline uint32_t from_e4m3(uint16_t codes, PowerOfTwo scale) {
+  uint32_t halves, product;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  const float2 pair = unpack<cutlass::half_t>(halves);
+  const uint32_t both = __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(both), "r"(scale.twice));
+  return product;
+}
+
+template <class Scale>
+__device__ uint4 from_e4m3(uint32_t low, uint32_t high, Scale scale) {
   return {from_e4m3(uint16_t(low), scale), from_e4m3(uint16_t(low >> 16), scale), from_e4m3(uint16_t(high), scale),
           from_e4m3(uint16_t(high >> 16), scale)};
 }

@@ -53,10 +53,10 @@ void attend(Tensor q, Tensor cache, Tensor indices, OptionalTensor lengths, Opti
             OptionalTensor q_cos_sin, OptionalTensor o_positions, OptionalTensor o_cos_sin, OptionalTensor q_ready,
             OptionalTensor out, OptionalTensor lse, OptionalTensor max_logits, OptionalTensor o_values,
             OptionalTensor o_scales, OptionalTensor o_ready, OptionalTensor status, double scale, double q_eps,
-            double timeout, int rows_per_flag, int ready_rows, int blocks, int splits, OptionalTensor partial_out,
-            OptionalTensor partial_statistics) {
+            double timeout, int rows_per_flag, int ready_rows, int blocks, int group_heads, int splits,
+            OptionalTensor partial_out, OptionalTensor partial_statistics) {
   const Target target(q);
-  const int rows = q.size(0), heads = q.size(1), head_groups = divide_up(heads, kGroupHeads);
+  const int rows = q.size(0), heads = q.size(1), head_groups = divide_up(heads, group_heads);
   const Params params{
       .q = by_head<const Bf16>(q),
       .q_rotation = rotation_of(q_positions, q_cos_sin),
@@ -70,10 +70,16 @@ void attend(Tensor q, Tensor cache, Tensor indices, OptionalTensor lengths, Opti
                   by_group<uint8_t>(o_values, kValueDim), by_group<uint32_t>(o_scales, 1),
                   rotation_of(o_positions, o_cos_sin)},
       .partials = {splits, data<float>(partial_out), data<float2>(partial_statistics)},
+      .rows = rows,
       .items = rows * head_groups * splits,
+      .group_heads = group_heads,
       .splits = splits,
       .head_groups = head_groups};
-  (q.size(2) == kValueDim ? launch_attention<512> : launch_attention<576>)(target, blocks, params);
+  if (group_heads <= kNarrowHeads) {
+    (q.size(2) == kValueDim ? launch_narrow<512> : launch_narrow<576>)(target, blocks, params);
+  } else {
+    (q.size(2) == kValueDim ? launch_wide<512> : launch_wide<576>)(target, blocks, params);
+  }
   if (splits > 1) launch_merge(target, rows, params.results, params.partials);
 }
 

@@ -11,7 +11,7 @@ namespace attn::mla {
 using Bf16 = cutlass::bfloat16_t;
 
 inline constexpr int kValueDim = 512, kRotaryDim = 64;
-inline constexpr int kGroupHeads = 64;  // heads that one work item computes
+inline constexpr int kGroupHeads = 64, kNarrowHeads = 16;  // the most that an item of each kernel has
 
 // [T, H, ...]
 template <class T>
@@ -97,7 +97,7 @@ struct Partials {
 };
 
 struct Item {
-  int row, first_head, split;
+  int row, first_head, end_head, split;
 };
 
 struct Params {
@@ -108,19 +108,25 @@ struct Params {
   Signals signals;
   Results results;
   Partials partials;
-  int items;
+  int rows, items, group_heads;
   cutlass::FastDivmod splits, head_groups;
 
   __device__ Item item(int number) const {
     int flat_group, split, row, group;
     splits(flat_group, split, number);
     head_groups(row, group, flat_group);
-    return {row, group * kGroupHeads, split};
+    return {row, group * group_heads, min((group + 1) * group_heads, results.heads), split};
+  }
+  __device__ int64_t part(const Item& item, int head) const {
+    return (int64_t{item.row} * results.heads + head) * partials.splits + item.split;
   }
 };
 
 template <int kDim>
-void launch_attention(const Target& target, int blocks, const Params& params);
+void launch_wide(const Target& target, int blocks, const Params& params);
+
+template <int kDim>
+void launch_narrow(const Target& target, int blocks, const Params& params);
 
 void launch_merge(const Target& target, int rows, const Results& results, const Partials& partials);
 

@@ -6,10 +6,8 @@
 
 namespace attn::mla {
 
-template <int kDim>
+template <class Ring>
 class Gather {
-  static constexpr int kPrefetchedTiles = 4;
-
   // A query's key tiles: those of the first pool, then those of the second.
   struct Tiles {
     int lengths[2];
@@ -19,15 +17,12 @@ class Gather {
   };
 
  public:
-  __device__ Gather(const Params& params, Memory<kDim>& shared) : p_(params), shared_(shared), writer_(shared) {}
+  __device__ Gather(const Params& params, Ring& ring) : p_(params), ring_(ring), writer_(ring) {}
 
   __device__ void run() {
     for (uint32_t number = blockIdx.x, turn = 0; number < p_.items; number += gridDim.x, ++turn) {
       const Item item = p_.item(number);
       const bool has_query = await(item.row);
-      if (number + gridDim.x < p_.items) prefetch_start(p_.item(number + gridDim.x).row);
-      copy_query(item, shared_.rotations[turn % Memory<kDim>::kTurns]);
-
       Tiles tiles{{uniform(p_.pools[0].length(item.row)), uniform(p_.pools[1].length(item.row))}};
       const uint32_t total = has_query ? tiles.of_pool(0) + tiles.of_pool(1) : 0;
       int share, longer;
@@ -36,27 +31,30 @@ class Gather {
       const int count = share + (item.split < longer), last = tile + max(count, 1) - 1;
       if (count == 0) tiles = {};
 
+      // Loads return in order, so each is asked for before the copies that would hold it up.
+      int slot = slot_of(item.row, tiles, tile);
+      copy_query(item, ring_.rotations(turn));
 #pragma unroll 1
-      for (int slot = slot_at(entry(item.row, tiles, tile)); tile <= last; ++tile) {
-        const int next_slot = slot_at(entry(item.row, tiles, tile + 1));
-        prefetch(entry(item.row, tiles, tile + kPrefetchedTiles));
-        copy_keys(p_.pools[tiles.pool(tile)], slot, tile == last);
-        slot = next_slot;
+      while (tile <= last) {
+        const Rows rows = locate(p_.pools[tiles.pool(tile + fresh_thread() % 32 / 8)], slot);
+        slot = slot_of(item.row, tiles, tile + kBatchTiles);
+        const uint32_t next = number + gridDim.x;
+        if (tile + kBatchTiles > last && next < p_.items) prefetch_indices(p_.item(next).row);
+#pragma unroll 1
+        for (int of_batch = 0; of_batch < kBatchTiles && tile <= last; ++of_batch, ++tile) {
+          copy_keys(rows, of_batch, p_.pools[tiles.pool(tile)].is_fp8, tile == last);
+        }
       }
     }
     writer_.drain();
   }
 
  private:
-  __device__ static void prefetch(const void* address) {
-    if (address) asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-  }
-
   template <class Question>
   __device__ bool ask_one_thread(Question question) {
-    if (gather_thread() == 0) shared_.answer = question();
+    if (fresh_thread() == 0) ring_.answer = question();
     meet<Meeting::kGather>();
-    const bool answer = shared_.answer;
+    const bool answer = ring_.answer;
     meet<Meeting::kGather>();
     return answer;
   }
@@ -70,72 +68,70 @@ class Gather {
     return ask_one_thread([&] { return await_query(p_.signals, row); });
   }
 
-  // Asks for what the next item reads first. Acquiring its flag discards anything that came too early.
-  __device__ void prefetch_start(int row) const {
-    const int position = gather_thread() * kStageRows;
-    if (position >= kPrefetchedTiles * kStageRows) return;
-#pragma unroll
-    for (const Pool& pool : p_.pools) {
-      if (position < pool.width) prefetch(pool.indices + row * pool.index_stride + position);
-      if (pool.lengths) prefetch(pool.length_of(row));
-    }
-    if (p_.q_rotation.positions) prefetch(p_.q_rotation.positions + row);
-    if (p_.results.rotation.positions) prefetch(p_.results.rotation.positions + row);
+  // Brings a query's first 2048 indices into L2, for each pool.
+  __device__ void prefetch_indices(int row) const {
+    const int thread = fresh_thread(), position = thread % 64 * 32;
+    const Pool& pool = p_.pools[thread / 64];
+    const int* line = pool.indices + row * pool.index_stride + position;
+    if (position < pool.width) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
   }
 
-  __device__ void copy_query(const Item& item, typename Memory<kDim>::Rotations& rotations) {
+  __device__ void copy_query(const Item& item, Rotations& rotations) {
+    const int head = item.first_head + fresh_thread() % 32 / 8 * kStageRows + row_of(fresh_thread());
+    const bool is_valid = head < item.end_head;
+    const Rows rows{.data = reinterpret_cast<const uint8_t*>(p_.q.at(item.row, is_valid ? head : 0)),
+                    .valid = __ballot_sync(kWholeWarp, is_valid)};
 #pragma unroll 1
-    for (int half = 0; half <= has_second_half(p_, item); ++half) {
+    for (int half = 0; half <= has_second_half(item); ++half) {
       writer_.claim();
-      if (const uint32_t lane = gather_thread(); half == 0 && lane < 32) {
+      if (const uint32_t lane = fresh_thread(); half == 0 && lane < 32) {
         const bool is_output = lane >= 16;
         const float* cos_sin = (is_output ? p_.results.rotation : p_.q_rotation).of(item.row);
         const int first = lane % 16 * 4;
         if (cos_sin) copy_async<16>((is_output ? rotations.out : rotations.q) + first, cos_sin + first, true);
         if (first == 0) (is_output ? rotations.has_out : rotations.has_q) = cos_sin;
       }
-      const int head = item.first_head + half * kStageRows + gather_thread() / 4;
-      const bool is_valid = head < p_.results.heads;
-      writer_.copy_bf16(reinterpret_cast<const uint8_t*>(p_.q.at(item.row, is_valid ? head : 0)), is_valid);
+      writer_.copy_bf16(rows, half);
       writer_.commit(false);
     }
   }
 
-  // Where the index of this thread's row of a tile lies; null beyond the list.
-  __device__ const int* entry(int row, const Tiles& tiles, int tile) const {
+  // This lane's slot in the batch that starts at `first_tile`; -1 beyond the list.
+  __device__ int slot_of(int row, const Tiles& tiles, int first_tile) const {
+    const int thread = fresh_thread(), tile = first_tile + thread % 32 / 8;
     const bool is_second = tiles.pool(tile);
     const Pool& pool = p_.pools[is_second];
-    const uint32_t position = (tile - (is_second ? tiles.of_pool(0) : 0)) * kStageRows + gather_thread() / 4;
+    const uint32_t position = (tile - (is_second ? tiles.of_pool(0) : 0)) * kStageRows + row_of(thread);
     const uint32_t length = is_second ? tiles.lengths[1] : tiles.lengths[0];
-    return position < length ? pool.indices + row * pool.index_stride + position : nullptr;
+    return position < length ? __ldca(pool.indices + row * pool.index_stride + position) : -1;
   }
 
-  __device__ static int slot_at(const int* entry) { return entry ? __ldca(entry) : -1; }
-
-  __device__ void copy_keys(const Pool& pool, uint32_t slot, bool is_last) {
+  __device__ Rows locate(const Pool& pool, uint32_t slot) const {
     const bool is_valid = slot < pool.slots;
     int page, row;
     pool.page_rows(page, row, is_valid ? slot : 0);
-    // A row that is not valid is not read, but its address must still be one in global memory.
     const uint8_t* start = is_valid ? pool.cache + page * pool.page_bytes : reinterpret_cast<const uint8_t*>(p_.q.data);
-    const uint8_t* source = start + row * pool.row_bytes;
+    const uint8_t* data = start + row * pool.row_bytes;
+    const uint8_t* scales = Ring::kDim == 512 && is_valid ? start + pool.scales_offset + 8 * row : data + 512;
+    return {data, scales, __ballot_sync(kWholeWarp, is_valid)};
+  }
 
-    const uint32_t stage = writer_.claim(), valid = __ballot_sync(kWholeWarp, is_valid);
-    const uint32_t thread = gather_thread();
-    if (thread % 32 == 0) reinterpret_cast<uint32_t*>(&shared_.valid[stage])[thread / 32] = valid;
-    if (thread == 0) shared_.is_last[stage] = is_last;
-    if (pool.is_fp8) {
-      const uint8_t* scales = kDim == 512 && is_valid ? start + pool.scales_offset + 8 * row : source + 512;
-      writer_.copy_fp8(source, scales, is_valid);
+  __device__ void copy_keys(const Rows& rows, int of_batch, bool is_fp8, bool is_last) {
+    Note& note = ring_.notes[writer_.claim()];
+    const uint32_t thread = fresh_thread();
+    if (thread % 32 == 0) reinterpret_cast<uint8_t*>(&note.valid)[thread / 32] = rows.valid >> 8 * of_batch;
+    if (thread == 0) note.is_last = is_last;
+    if (is_fp8) {
+      writer_.copy_fp8(rows, of_batch);
     } else {
-      writer_.copy_bf16(source, is_valid);
+      writer_.copy_bf16(rows, of_batch);
     }
-    writer_.commit(pool.is_fp8);
+    writer_.commit(is_fp8);
   }
 
   const Params& p_;
-  Memory<kDim>& shared_;
-  StageWriter<kDim> writer_;
+  Ring& ring_;
+  StageWriter<Ring> writer_;
 };
 
 }  // namespace attn::mla

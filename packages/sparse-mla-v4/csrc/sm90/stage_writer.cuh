@@ -1,11 +1,11 @@
-// How the gather warpgroup fills the ring. Four neighbouring threads look after one row of a stage.
+// How the gather warpgroup fills the ring.
 //
-// Copies are asynchronous, and a stage is completed two stages later. An FP8 row lands in the very chunks
-// that will hold it as bf16, each copied and then widened by the same thread, so it needs no other room.
+// Copies are asynchronous. The codes of two panels of an FP8 row land in the first of those panels, and the
+// warp that copied them widens them in place, kLag stages later. So they need no other room.
 #pragma once
 
 #include "../common/fp8.cuh"
-#include "memory.cuh"
+#include "ring.cuh"
 
 namespace attn::mla {
 
@@ -21,65 +21,58 @@ __device__ void copy_async(void* destination, const void* source, bool is_read) 
   }
 }
 
-// The thread's number in its warpgroup. It is read afresh each time, or else the compiler keeps every
-// offset that derives from it in a register, of which this warpgroup has few.
-__device__ inline uint32_t gather_thread() {
-  uint32_t thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread % 128;
-}
+// A warp looks after eight rows of each stage, and finds them for four tiles at once: one row a lane.
+inline constexpr int kBatchTiles = 4;
+__device__ inline uint32_t row_of(uint32_t thread) { return thread / 32 * 8 + thread % 8; }
 
-template <int kDim>
+struct Rows {
+  const uint8_t *data, *scales;  // of this lane's row; in global memory even if that is not valid
+  uint32_t valid;                // a bit for each lane
+};
+
+template <class Ring>
 class StageWriter {
-  static constexpr int kPanels = Memory<kDim>::kPanels, kLag = 2;
-  static constexpr bool kIsV4 = kDim == 512;
+  static constexpr int kPanels = Ring::kPanels, kLag = Ring::kStages > 3 ? 2 : 1;
+  static constexpr bool kIsV4 = Ring::kDim == 512;
   static constexpr int kRotaryOffset = kIsV4 ? 448 : 528;
-  static constexpr uint32_t kIsPending = 16, kIsFp8 = 32;
+  static constexpr uint32_t kIsPending = 16;
 
  public:
-  __device__ explicit StageWriter(Memory<kDim>& shared) : shared_(shared) {}
+  __device__ explicit StageWriter(Ring& ring) : ring_(ring) {}
 
   // Waits until the next stage may be written, and returns its number.
   __device__ uint32_t claim() {
-    shared_.free[next_.index()].wait(next_.parity() ^ 1);
+    ring_.free[next_.index()].wait(next_.parity() ^ 1);
     return next_.index();
   }
 
-  // Here eight lanes copy a row, so that each instruction reads whole lines.
-  __device__ void copy_bf16(const uint8_t* source, bool is_valid) {
-    const uint32_t thread = gather_thread();
+  __device__ void copy_bf16(const Rows& rows, uint32_t tile) {
+    for_each_chunk(rows, tile, [&](auto copy) {
 #pragma unroll
-    for (int round = 0; round < 2; ++round) {
-      const uint32_t of_warp = thread % 32 / 8 + 4 * round, chunk = thread % 8;
-      const auto* words = reinterpret_cast<const uint4*>(
-          __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(source), 4 * of_warp));
-      const bool is_read = __shfl_sync(kWholeWarp, is_valid, 4 * of_warp);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        copy_async<16>(shared_.stages[next_.index()][panel].chunk(thread / 32 * 8 + of_warp, chunk),
-                       words + 8 * panel + chunk, is_read);
-      }
-    }
+      for (int panel = 0; panel < kPanels; ++panel) copy(panel, 128 * panel);
+    });
   }
 
-  __device__ void copy_fp8(const uint8_t* source, const uint8_t* scales, bool is_valid) {
-    auto& stage = shared_.stages[next_.index()];
-    const uint32_t thread = gather_thread(), row = thread / 4, quarter = thread % 4;
+  __device__ void copy_fp8(const Rows& rows, uint32_t tile) {
+    const uint32_t thread = fresh_thread();
+    for_each_chunk(rows, tile, [&](auto copy) {
 #pragma unroll
-    for (int panel = 0; panel < kPanels - 1; ++panel) {
-      copy_async<16>(stage[panel].chunk(row, 2 * quarter), source + 64 * panel + 16 * quarter, is_valid);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t chunk = quarter + 4 * half;
-      copy_async<16>(stage[kPanels - 1].chunk(row, chunk), source + kRotaryOffset + 16 * chunk, is_valid);
-    }
-    if (quarter == 0) copy_async<kIsV4 ? 8 : 16>(&shared_.scales[next_.index()][row], scales, is_valid);
+      for (int panel = 0; panel < kPanels - 1; panel += 2) {
+        if (panel + 2 < kPanels || thread % 8 < 4) copy(panel, 64 * panel);
+      }
+      copy(kPanels - 1, kRotaryOffset);
+    });
+    auto& scales = ring_.scales[next_.index()][row_of(thread)];
+    if (thread % 32 / 8 == tile) copy_async<sizeof(scales)>(&scales, rows.scales, rows.valid >> thread % 32 & 1);
   }
 
   // Ends the copies into the claimed stage.
   __device__ void commit(bool is_fp8) {
-    shift(kIsPending | (is_fp8 ? kIsFp8 : 0) | next_.index());
+    if (!is_fp8) {
+      ring_.filled[next_.index()].arrive_after_copies();
+      ring_.filled[next_.index()].arrive_as_warp();
+    }
+    shift(is_fp8 ? kIsPending | next_.index() : 0);
     next_.advance();
   }
 
@@ -87,39 +80,69 @@ class StageWriter {
   __device__ void drain() {
 #pragma unroll 1
     for (int i = 0; i < kLag; ++i) shift(0);
+    asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
  private:
-  __device__ void shift(uint32_t newest) {
-    asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kLag) : "memory");
-    const uint32_t oldest = pending_ & 255, stage = oldest % kIsPending;
-    pending_ = pending_ >> 8 | newest << 8 * (kLag - 1);
-    __syncwarp();
-    if (oldest & kIsFp8) widen(stage);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    shared_.filled[stage].arrive_if(oldest & kIsPending);
-  }
-
-  __device__ void widen(uint32_t stage) {
-    const uint32_t thread = gather_thread(), row = thread / 4;
-    const uint32_t* scales = reinterpret_cast<const uint32_t*>(&shared_.scales[stage][row]);
-    const auto chunk = [&](int panel, int half) {
-      return shared_.stages[stage][panel].chunk(row, 2 * (thread % 4) + half);
-    };
-    uint4 ahead = *chunk(0, 0);
+  // Eight lanes copy 128 bytes of a row into a panel. Any other pattern is far slower.
+  template <class Copies>
+  __device__ void for_each_chunk(const Rows& rows, uint32_t tile, Copies copies) {
+    const uint32_t thread = fresh_thread(), chunk = thread % 8;
+    const uint8_t* sources[2];
 #pragma unroll
-    for (int panel = 0; panel < kPanels - 1; ++panel) {
-      const uint4 codes = ahead;
-      if (panel + 2 < kPanels) ahead = *chunk(panel + 1, 0);
-      const float scale =
-          kIsV4 ? scale_of(scales[panel / 4] >> panel % 4 * 8 & 255) : __uint_as_float(scales[panel / 2]);
-      *chunk(panel, 0) = from_e4m3(codes.x, codes.y, scale);
-      *chunk(panel, 1) = from_e4m3(codes.z, codes.w, scale);
+    for (int round = 0; round < 2; ++round) {
+      const uint32_t lane = 8 * tile + thread % 32 / 8 + 4 * round;
+      sources[round] =
+          reinterpret_cast<const uint8_t*>(__shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(rows.data), lane));
+    }
+#pragma unroll
+    for (int round = 0; round < 2; ++round) {
+      const uint32_t of_warp = thread % 32 / 8 + 4 * round;
+      const bool is_read = rows.valid >> (8 * tile + of_warp) & 1;
+      const uint8_t* bytes = sources[round];
+      copies([&](int panel, int offset) {
+        copy_async<16>(ring_.stages[next_.index()][panel].chunk(thread / 32 * 8 + of_warp, chunk),
+                       bytes + 16 * chunk + offset, is_read);
+      });
     }
   }
 
-  Memory<kDim>& shared_;
-  Cursor<Memory<kDim>::kStages> next_;
+  __device__ void shift(uint32_t newest) {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    const uint32_t oldest = pending_ & 255, stage = oldest % kIsPending;
+    pending_ = pending_ >> 8 | newest << 8 * (kLag - 1);
+    if (!(oldest & kIsPending)) return;
+    asm volatile("cp.async.wait_group %0;" ::"n"(kLag) : "memory");
+    __syncwarp();
+    widen(stage);
+    ring_.filled[stage].arrive_as_warp(true, 1 + 32);
+  }
+
+  __device__ void widen(uint32_t stage) {
+    const uint32_t thread = fresh_thread(), row = row_of(thread), quarter = thread % 32 / 8;
+    const auto words = ring_.scales[stage][row];
+    const uint32_t* scales = &words.x;
+    const auto codes_of = [&](int panel) {
+      return *ring_.stages[stage][panel & ~1].chunk(row, panel % 2 * 4 + quarter);
+    };
+    // Backwards, so that the codes of two panels have been read before the first of them is overwritten.
+    uint4 ahead = codes_of(kPanels - 2);
+#pragma unroll
+    for (int panel = kPanels - 2; panel >= 0; --panel) {
+      const uint4 codes = ahead;
+      if (panel > 0) ahead = codes_of(panel - 1);
+      const auto scale = [&] {
+        if constexpr (kIsV4) return PowerOfTwo(scales[panel / 4] >> panel % 4 * 8 & 255);
+        else return __uint_as_float(scales[panel / 2]);
+      }();
+      if (panel % 2 == 0) __syncwarp();
+      *ring_.stages[stage][panel].chunk(row, 2 * quarter) = from_e4m3(codes.x, codes.y, scale);
+      *ring_.stages[stage][panel].chunk(row, 2 * quarter + 1) = from_e4m3(codes.z, codes.w, scale);
+    }
+  }
+
+  Ring& ring_;
+  Cursor<Ring::kStages> next_;
   uint32_t pending_ = 0;  // a byte for each of the last kLag commits, the oldest lowest
 };
 

@@ -1,38 +1,61 @@
-// A warpgroup that sums the weighted values of 256 channels, and writes them out.
+// A warpgroup of the wide kernel that sums the weighted values of 256 channels, and writes them out.
 #pragma once
 
-#include "../common/fp8.cuh"
-#include "../common/results.cuh"
 #include "../common/signals.cuh"
-#include "attn/accumulator_rows.cuh"
-#include "memory.cuh"
+#include "attn/tensor_map.cuh"
+#include "online_softmax.cuh"
+#include "wide_memory.cuh"
+#include "write_out.cuh"
 
 namespace attn::mla {
 
+// The bf16 output, in boxes of 16 heads by 64 channels.
+inline CUtensorMap output_map(const Params& p) {
+  const auto& out = p.results.out;
+  return tensor_map_16bit(out.data,
+                          {{kValueDim, 1, 64}, {p.results.heads, out.head_stride, 16}, {p.rows, out.row_stride, 1}});
+}
+
 template <int kDim>
 class Value {
+  using Memory = WideMemory<kDim>;
   static constexpr int kChannels = kValueDim / 2, kCount = kChannels / 2;
 
  public:
-  __device__ Value(const Params& params, Memory<kDim>& shared, uint32_t side)
-      : p_(params), shared_(shared), side_(side) {}
+  __device__ Value(const Params& params, const CUtensorMap& out, Memory& shared)
+      : p_(params), out_(out), shared_(shared), ring_(shared.ring), warp_(uniform(threadIdx.x / 32 - 4)) {}
 
   __device__ void run() {
-    for (uint32_t number = blockIdx.x, turn = 0; number < p_.items; number += gridDim.x, ++turn) {
+    for (uint32_t number = blockIdx.x; number < p_.items; number += gridDim.x) {
+      const Item item = p_.item(number);
+      for (int half = 0; half <= has_second_half(item); ++half) next_.advance();
 #pragma unroll
       for (float& x : sum_) x = 0;
-      while (!add_tile()) release_weights();
-      rescale(shared_.slots[tiles_ % 2].multipliers);
-      release_weights();
-
-      const Item item = p_.item(number);
-      if (p_.partials.splits > 1) {
-        store_partial(item);
-        continue;
+      // With a branch round the releases, the compiler takes this role as divergent.
+      for (bool is_last = false; !is_last;) {
+        is_last = add_tile();
+        release_stage(!is_last), release_weights(!is_last);
       }
-      if (p_.results.out.data) store_bf16(item);
-      if (p_.results.fp8_values.data) store_fp8(item, shared_.rotations[turn % Memory<kDim>::kTurns]);
+      const auto& slot = shared_.slots[tiles_ % 2];
+      rescale(sum_, slot.multipliers[quad()]);
+
+      const int first_head = item.first_head + warp_ % 4 * 16;
+      const bool is_split = p_.partials.splits > 1;
+      if (p_.results.out.data && !is_split) store_through_stage(item, first_head);
+      release_stage();
+      if (const uint32_t row = 32 * warp_ + lane_id(); warp_ < 2) {
+        store_statistics(p_, item, item.first_head + row, slot.statistics[row]);
+      }
+      release_weights();
+      const WriteOut<kCount> write{p_, item, first_head, int(side() * kChannels), sum_};
+      if (is_split) {
+        write.partial();
+      } else if (p_.results.fp8_values.data) {
+        write.fp8(ring_.rotations(number / gridDim.x));
+      }
       if (p_.signals.o_ready) {
+        cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+        cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
         meet<Meeting::kValue>();
         if (threadIdx.x == 128) announce(p_, item);
       }
@@ -40,21 +63,25 @@ class Value {
   }
 
  private:
-  __device__ void release_weights() { shared_.weights_free[tiles_++ % 2].arrive(); }
+  __device__ uint32_t side() const { return warp_ / 4; }
+  __device__ static uint32_t quad() { return threadIdx.x % 128 / 4; }
 
-  __device__ void rescale(const float* by_head) {
-    const float factors[] = {by_head[accumulator_row(0)], by_head[accumulator_row(1)]};
-    if (__all_sync(kWholeWarp, factors[0] == 1 && factors[1] == 1)) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum_[i] *= factors[i / 2 % 2];
+  __device__ void release_weights(bool condition = true) {
+    shared_.weights_free[tiles_ % 2].arrive_as_warp(condition);
+    if (condition) ++tiles_;
+  }
+
+  __device__ void release_stage(bool condition = true) {
+    ring_.free[next_.index()].arrive_as_warp(condition);
+    if (condition) next_.advance();
   }
 
   // Returns whether it was the item's last tile.
   __device__ bool add_tile() {
-    const uint32_t slot = tiles_ % 2;
+    const uint32_t slot = tiles_ % 2, stage = next_.index();
     shared_.weights_ready[slot].wait(tiles_ / 2 % 2);
-    const uint32_t stage = uniform(shared_.slots[slot].stage);
-    rescale(shared_.slots[slot].factors);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // for P: the score warps have less time for it
+    rescale(sum_, shared_.slots[slot].factors[quad()]);
     wgmma::pin(sum_);
     cute::warpgroup_arrive();
 #pragma unroll
@@ -63,98 +90,57 @@ class Value {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         auto& sum = reinterpret_cast<float(&)[kCount / 2]>(sum_[half * kCount / 2]);
-        const uint64_t values = shared_.stages[stage][4 * side_ + 2 * half].rows(step);
+        const uint64_t values = ring_.stages[stage][4 * side() + 2 * half].rows(step);
         wgmma::multiply_shared<Bf16, wgmma::Major::MN>(sum, shared_.weights.channels(2 * slot + step), values, true);
       }
     }
     cute::warpgroup_commit_batch();
-    const bool is_last = uniform(shared_.slots[slot].is_last);
+    const bool is_last = __any_sync(kWholeWarp, ring_.notes[stage].is_last);
     cute::warpgroup_wait<0>();
     wgmma::pin(sum_);
-    shared_.free[stage].arrive_if(lane_id() == 0, 32);
     return is_last;
   }
 
-  __device__ void store_partial(const Item& item) const {
+  // Each warp passes its boxes through the two halves of one panel of the last tile's stage.
+  __device__ void store_through_stage(const Item& item, int first_head) {
+    meet<Meeting::kValue>();  // no product reads the stage any more
+    if (first_head >= item.end_head) return;
+    auto* halves = reinterpret_cast<Panel<16>*>(&ring_.stages[next_.index()][warp_]);
+    const uint32_t lane = fresh_thread() % 32;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = item.first_head + accumulator_row(half);
-      if (head >= p_.results.heads) continue;
-      const int64_t part = (int64_t{item.row} * p_.results.heads + head) * p_.partials.splits + item.split;
-      float2* pairs = reinterpret_cast<float2*>(p_.partials.out + part * kValueDim + side_ * kChannels) + lane_id() % 4;
+    for (int box = 0; box < kChannels / 64; ++box) {
+      Panel<16>& half = halves[box % 2];
+      if (box >= 2) cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<1>{});
+      __syncwarp();
 #pragma unroll
-      for (int i = 2 * half; i < kCount; i += 4) pairs[i / 4 * 4] = {sum_[i], sum_[i + 1]};
-    }
-  }
-
-  // Whether none of the eight heads in this half of the warp's rows exists.
-  __device__ bool is_void(const Item& item, int half) const {
-    return uniform(item.first_head + accumulator_row(half)) >= p_.results.heads;
-  }
-
-  __device__ void store_bf16(const Item& item) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (is_void(item, half)) continue;
-      const int head = item.first_head + accumulator_row(half);
-      Bf16* destination = p_.results.out.at(item.row, head) + side_ * kChannels;
-      for_each_run<Bf16>(
-          sum_, half, [](float2 x, int) { return x; },
-          [&](int channel, uint4 words) {
-            if (head < p_.results.heads) __stcs(reinterpret_cast<uint4*>(destination + channel), words);
-          });
-    }
-  }
-
-  __device__ void store_fp8(const Item& item, const typename Memory<kDim>::Rotations& rotations) {
-    if (side_ == 1 && rotations.has_out) {
-      constexpr int kFirst = kCount - kRotaryDim / 2;
-#pragma unroll
-      for (int i = kFirst; i < kCount; i += 2) {
-        const float2 x = rotated<-1>({sum_[i], sum_[i + 1]}, rotations.out, (i - kFirst) / 4 * 4 + lane_id() % 4);
-        sum_[i] = x.x, sum_[i + 1] = x.y;
+      for (int step = 0; step < 4; ++step) {
+        const float* x = sum_ + 32 * box + 8 * step;
+        const uint32_t words[] = {pack<Bf16>(x[0], x[1]), pack<Bf16>(x[2], x[3]), pack<Bf16>(x[4], x[5]),
+                                  pack<Bf16>(x[6], x[7])};
+        half.store(operand_row(lane), operand_chunk(step, lane), words);
       }
+      cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+      __syncwarp();
+      store_box(&half, side() * kChannels + 64 * box, first_head, item.row);
+      cuda::ptx::cp_async_bulk_commit_group();
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (is_void(item, half)) continue;
-      const int head = item.first_head + accumulator_row(half);
-      const bool exists = head < p_.results.heads;
-      uint8_t* codes = p_.results.fp8_values.at(item.row, head) + side_ * kChannels;
-      const uint32_t low = store_block(sum_ + 2 * half, codes, exists);
-      const uint32_t high = store_block(sum_ + 2 * half + kCount / 2, codes + kChannels / 2, exists);
-      if (exists && lane_id() % 4 == 0) {
-        reinterpret_cast<uint16_t*>(p_.results.fp8_scales.at(item.row, head))[side_] = low | high << 8;
-      }
-    }
+    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
   }
 
-  // Quantises 128 channels of a head, whose pairs are four elements apart in x, and returns their exponent.
-  __device__ static uint32_t store_block(const float* x, uint8_t* codes, bool exists) {
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < 64; i += 4) largest = fmaxf(largest, fmaxf(fabsf(x[i]), fabsf(x[i + 1])));
-    const uint32_t exponent = output_exponent(quad_max(largest));
-#pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      uint32_t words[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float* y = x + 32 * run + 8 * j;
-        words[j] = to_e4m3(y[0], y[1], exponent) | to_e4m3(y[4], y[5], exponent) << 16;
-      }
-      // Word j now has pair j of the lane's first eight channels in its low half, and of the others in its high half.
-      quad_transpose(words);
-      const uint4 bytes{__byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
-                        __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
-      if (exists) __stcs(reinterpret_cast<uint4*>(codes) + 4 * run + lane_id() % 4, bytes);
-    }
-    return exponent;
+  // The output should not push the pools' rows out of L2.
+  __device__ void store_box(const void* box, int channel, int head, int row) const {
+    constexpr uint64_t kEvictFirst = 0x12f0000000000000;
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
+                 ".L2::cache_hint [%0, {%2, %3, %4}], [%1], %5; }" ::"l"(&out_), "r"(cute::cast_smem_ptr_to_uint(box)),
+                 "r"(channel), "r"(head), "r"(row), "l"(kEvictFirst) : "memory");
   }
 
   const Params& p_;
-  Memory<kDim>& shared_;
-  uint32_t side_;
+  const CUtensorMap& out_;
+  Memory& shared_;
+  decltype(Memory::ring)& ring_;
+  uint32_t warp_;  // of the eight
+  Cursor<decltype(Memory::ring)::kStages> next_;
   uint32_t tiles_ = 0;  // added so far, of all items
   float sum_[kCount];
 };

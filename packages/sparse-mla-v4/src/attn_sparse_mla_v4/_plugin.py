@@ -21,7 +21,10 @@ TRITON = Implementation(
     priority=10,
     requires=("triton",),
     compiles=True,
-    evidence=dict.fromkeys(("sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120", "sm121"), Evidence.COMPILED),
+    evidence={
+        "sm90": Evidence.HARDWARE,
+        **dict.fromkeys(("sm80", "sm86", "sm89", "sm100", "sm103", "sm120", "sm121"), Evidence.SAME_SOURCE),
+    },
 )
 
 SM90 = Implementation(
@@ -31,7 +34,7 @@ SM90 = Implementation(
     supports=replace(_SUPPORT, archs=("sm90",), dtypes=(torch.bfloat16,)),
     priority=100,
     images="attn_sparse_mla_v4",
-    evidence={"sm90": Evidence.COMPILED},
+    evidence={"sm90": Evidence.HARDWARE},
 )
 
 PLUGIN = Plugin(

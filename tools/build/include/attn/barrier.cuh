@@ -21,6 +21,17 @@ class Barrier {
                  ::"r"(address()), "r"(arrivals), "r"(int(condition)) : "memory");
   }
 
+  // One lane arrives, after what all lanes have done so far.
+  __device__ void arrive_as_warp(bool condition = true, uint32_t arrivals = 1) {
+    __syncwarp();
+    arrive_if(condition && threadIdx.x % 32 == 0, arrivals);
+  }
+
+  // Arrives once this thread's earlier cp.async copies have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   __device__ void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -29,6 +40,13 @@ class Barrier {
   __device__ void wait(uint32_t parity) {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                  ::"r"(address()), "r"(parity) : "memory");
+  }
+
+  // For a caller that has asked `test` earlier, to hide its latency.
+  __device__ void wait_unless(bool has_completed, uint32_t parity) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bra done;"
+                 "  again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; done: }"
+                 ::"r"(address()), "r"(parity), "r"(int(has_completed)) : "memory");
   }
 
   __device__ bool test(uint32_t parity) {

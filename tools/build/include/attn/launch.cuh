@@ -48,8 +48,12 @@ struct Target {
   }
 };
 
-template <auto kKernel, int kThreads, int kSharedBytes, class Params>
-void launch(const Target& target, int blocks, const Params& params) {
+// kEarly lets a kernel start before the previous one of its stream has ended (9.0 and later). It must then
+// call cudaGridDependencySynchronize() before it touches global memory.
+enum class Start { kInTurn, kEarly };
+
+template <auto kKernel, int kThreads, int kSharedBytes, Start kStart = Start::kInTurn, class Params>
+void launch(const Target& target, int blocks, const Params& params, int shared_bytes = kSharedBytes) {
   static std::atomic<uint64_t> devices_ready{0};
   const uint64_t device_bit = target.device < 64 ? uint64_t{1} << target.device : 0;
   if (!(devices_ready.load() & device_bit)) {
@@ -57,7 +61,11 @@ void launch(const Target& target, int blocks, const Params& params) {
           "raising the shared-memory limit");
     devices_ready |= device_bit;
   }
-  kKernel<<<blocks, kThreads, kSharedBytes, target.stream>>>(params);
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{blocks,        kThreads, size_t(shared_bytes),
+                                  target.stream, &early,   kStart == Start::kEarly};
+  cudaLaunchKernelEx(&config, kKernel, params);
   check(cudaGetLastError(), "kernel launch");
 }
 

@@ -92,9 +92,11 @@ def _signalled(inputs: Inputs, heads: int) -> MlaProblem:
     return _problem(inputs, lead=(5,), heads=heads, lengths=[100, 0, 33], options={"signals": signals, "max_sms": 3})
 
 
-def _many_rows(inputs: Inputs, scenario: Callable[..., MlaProblem] = _problem, **changes: Any) -> MlaProblem:
-    """On a GPU, several times more queries than it works on at once, so that none is split."""
-    return scenario(inputs, lead=(523 if inputs.device.type == "cuda" else 7,), **changes)
+def _many_rows(
+    inputs: Inputs, scenario: Callable[..., MlaProblem] = _problem, rows: int = 523, **changes: Any
+) -> MlaProblem:
+    """On a GPU, by default several times more queries than it works on at once, so that none is split."""
+    return scenario(inputs, lead=(rows if inputs.device.type == "cuda" else 7,), **changes)
 
 
 _UNEVEN = [200, 0, 1, 31, 32, 33, 64, -4, _FAR_OUT, 97]
@@ -129,6 +131,7 @@ SCENARIOS: dict[str, Scenario] = {
     "signals_128_heads": partial(_signalled, heads=128),
     "one_sm": partial(_problem, lead=(10,), heads=72, width=200, lengths=_UNEVEN, options={"max_sms": 1}),
     "batch_invariant": partial(_many_rows, extra=_ENTRIES, options={"batch_invariant": True}),
+    "some_long_rows": partial(_many_rows, rows=30, heads=64, layout="fp8", width=900, lengths=[900, 40, 0, 333]),
     "many_rows": partial(_many_rows, width=200, lengths=_UNEVEN, heads=32, extra={**_ENTRIES, "lengths": [0, 40, 200]}),
     "many_rows_fused": partial(_many_rows, scenario=_fused, heads=40, groups=5, keep_out=True, lengths=[100, 0, 40]),
 }  # fmt: skip

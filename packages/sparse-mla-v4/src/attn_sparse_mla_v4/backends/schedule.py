@@ -10,14 +10,27 @@ from attn_core import _device
 from attn_core._ops.sparse_mla.call import MlaCall
 from attn_core._ops.sparse_mla.options import VALUE_DIM
 
-# Costs, as the number of selected rows that take as long: starting and ending an item, writing and reading
-# back a partial result of 64 heads, and launching the merge.
-_ITEM, _PARTIAL, _MERGE = 128, 128, 160
 _MOST_SPLITS = 64
+
+
+class Tiling(NamedTuple):
+    """One way in which a backend can cut a query."""
+
+    heads: int
+    """The most that an item has."""
+    rows: int
+    """Of a key tile."""
+    tile_time: float
+    """The microseconds of an SM that a tile takes."""
+    resident: int = 1
+    """Blocks that an SM holds."""
+    sides: int = 1
+    """Items that share the output's channels."""
 
 
 class Schedule(NamedTuple):
     blocks: int
+    group_heads: int
     splits: int
     partial_out: Tensor | None
     """With several splits: fp32 [T, H, splits, 512]."""
@@ -30,25 +43,45 @@ def multiprocessors(device: torch.device) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def best_splits(items: int, heads: int, tiles: int, tile_rows: int, workers: int) -> int:
-    def cost(splits: int) -> float:
-        item = -(-tiles // splits) * tile_rows + _ITEM + (splits > 1) * _PARTIAL * heads / 64
-        return -(-items * splits // workers) * item + (splits > 1) * _MERGE
+def best_cut(
+    queries: int, heads: int, widths: tuple[int, ...], tilings: tuple[Tiling, ...], sms: int
+) -> tuple[Tiling, int]:
+    """The quickest tiling and number of splits, by a model fitted to FP8 decode on an H100."""
 
-    return min(range(1, max(1, min(tiles, _MOST_SPLITS, 4 * workers // items)) + 1), key=cost)
+    def time(cut: tuple[Tiling, int]) -> float:
+        tiling, splits = cut
+        rounds = -(-_items(queries, heads, tiling) * splits // sms)
+        item = -(-_tiles(widths, tiling) // splits) * tiling.tile_time + 2 / tiling.sides
+        if splits == 1:
+            return rounds * item
+        # An item writes its partial result, and the merge reads them all.
+        return rounds * (item + min(heads, tiling.heads) / tiling.sides / 22) + splits * (queries * heads / 1200 + 0.04)
+
+    def most_splits(tiling: Tiling) -> int:
+        return max(1, min(_tiles(widths, tiling), _MOST_SPLITS, 4 * sms // _items(queries, heads, tiling)))
+
+    return min(((tiling, splits + 1) for tiling in tilings for splits in range(most_splits(tiling))), key=time)
 
 
-def schedule(call: MlaCall, group_heads: int, tile_rows: int) -> Schedule:
-    """For a persistent kernel whose items have up to `group_heads` heads."""
-    rows, heads, _ = call.q.shape
-    items, workers = rows * -(-heads // group_heads), multiprocessors(call.q.device)
+def _items(queries: int, heads: int, tiling: Tiling) -> int:
+    return queries * -(-heads // tiling.heads) * tiling.sides
+
+
+def _tiles(widths: tuple[int, ...], tiling: Tiling) -> int:
+    return sum(-(-width // tiling.rows) for width in widths)
+
+
+def schedule(call: MlaCall, tilings: tuple[Tiling, ...]) -> Schedule:
+    """For persistent kernels. `tilings` are in order of their heads."""
+    (queries, heads, _), sms = call.q.shape, multiprocessors(call.q.device)
     # A merge would sum in an order that depends on the batch, occupy further SMs, and end all rows at once.
     if call.batch_invariant or call.max_sms or call.q_ready is not None or call.o_ready is not None:
-        return Schedule(min(items, workers, call.max_sms or workers), 1, None, None)
-
-    tiles = sum(-(-indices.shape[1] // tile_rows) for _, indices, _ in call.pools())
-    splits = best_splits(items, min(heads, group_heads), tiles, tile_rows, workers)
+        tiling, splits = next((tiling for tiling in tilings if tiling.heads >= heads), tilings[-1]), 1
+    else:
+        tiling, splits = best_cut(queries, heads, tuple(pool[1].shape[1] for pool in call.pools()), tilings, sms)
+    resident = sms * tiling.resident
+    blocks = min(_items(queries, heads, tiling) * splits, resident, call.max_sms or resident)
     if splits == 1:
-        return Schedule(min(items, workers), 1, None, None)
-    out, statistics = (call.q.new_empty(rows, heads, splits, size, dtype=torch.float32) for size in (VALUE_DIM, 2))
-    return Schedule(min(items * splits, workers), splits, out, statistics)
+        return Schedule(blocks, tiling.heads, 1, None, None)
+    out, statistics = (call.q.new_empty(queries, heads, splits, size, dtype=torch.float32) for size in (VALUE_DIM, 2))
+    return Schedule(blocks, tiling.heads, splits, out, statistics)

@@ -58,8 +58,9 @@ def forward(call: MlaCall) -> None:
         flags = call.ready_rows // call.rows_per_flag, (rows - 1) // call.rows_per_flag + 1
         signals.await_flags[(1,)](call.q_ready, call.status, *flags, min(call.timeout * 1e9, 1e18), num_warps=1)
 
-    config = tuning.attention(q)
-    blocks, splits, *partials = schedule(call, config["HEADS"], config["KEYS"])
+    configs = tuning.attention(q)
+    blocks, group_heads, splits, *partials = schedule(call, tuple(configs))
+    config = next(config for tiling, config in configs.items() if tiling.heads == group_heads)
     attention.attend[(blocks,)](
         q, *q.stride()[:2], *_rotation(call.q_positions, call.q_cos_sin), call.q_eps, call.scale * math.log2(math.e),
         *_pool(call.cache, call.indices, call.lengths),

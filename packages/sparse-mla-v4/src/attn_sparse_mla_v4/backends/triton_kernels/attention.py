@@ -1,36 +1,40 @@
-"""Sparse MLA for prefill and decode. A persistent program takes items of HEADS heads, one query and one split."""
+"""Sparse MLA for prefill and decode. A persistent program takes items of HEADS heads, one query and one split.
+
+With two SIDES, an item has half of the output's channels, which then fit into the registers of four warps.
+"""
 
 import triton
 import triton.language as tl
 
 from attn_core._triton import Float, Int, Ptr, kernel
 from attn_sparse_mla_v4.backends.triton_kernels.numbers import rotated, table_row
+from attn_sparse_mla_v4.backends.triton_kernels.panels import Panels, parted
 from attn_sparse_mla_v4.backends.triton_kernels.pool import attend_pool, selected
 from attn_sparse_mla_v4.backends.triton_kernels.results import NO_OFFSET, UNSPECIALISED, store_results
 
-_OF_A_POOL = ("page_rows", "slots", "indices", "index_t", "width", "lengths", "tokens", "length_b", "length_s")
+_OF_A_POOL = ("slots", "indices", "index_t", "width", "lengths", "tokens", "length_b", "length_s")
 
 
 @triton.jit
 def _load_query(
     source: Ptr, exists: Int, row: Int, positions: Ptr, table: Ptr, table_rows: Int, table_stride: Int, eps: Float,
     DIM: tl.constexpr,
-) -> tuple[Float, Float]:  # fmt: skip
-    """The first 512 channels and the last 64."""
-    main = tl.load(source + tl.arange(0, 512)[None, :], exists, 0.0)
-    tail = tl.load(source + (DIM - 64) + tl.arange(0, 64)[None, :], exists, 0.0)
+) -> tuple[Panels, Float]:  # fmt: skip
+    """Q, and the factor of each head's norm, which is applied to its scores."""
+    half = source + tl.arange(0, 256)[None, :]
+    parts: Panels = (tl.load(half, exists, 0.0), tl.load(half + 256, exists, 0.0))
+    if DIM > 512:
+        parts += (tl.load(source + 512 + tl.arange(0, 64)[None, :], exists, 0.0),)
+    factor = tl.full([source.shape[0]], 1, tl.float32)
     if positions is not None:
         cos_sin, is_raw = table_row(positions, table, table_rows, table_stride, row)
-        wide, wide_tail = main.to(tl.float32), tail.to(tl.float32)
-        squares = tl.sum(wide * wide, 1)
-        if DIM > 512:
-            squares += tl.sum(wide_tail * wide_tail, 1)
-        factor = tl.where(is_raw, tl.rsqrt(tl.maximum(squares / DIM + eps, 1.2e-38)), 1.0)[:, None]
-        wide *= factor
-        if DIM == 512:
-            wide = rotated(wide, cos_sin, is_raw, 1)
-        main, tail = wide.to(main.dtype), rotated(wide_tail * factor, cos_sin, is_raw, 1).to(main.dtype)
-    return main, tail
+        squares = tl.zeros(factor.shape, tl.float32)
+        for part in tl.static_range(len(parts)):
+            squares += tl.sum(parts[part].to(tl.float32) * parts[part].to(tl.float32), 1)
+        factor = tl.where(is_raw, tl.rsqrt(tl.maximum(squares / DIM + eps, 1.2e-38)), 1.0)
+        parts, last = parts[: len(parts) - 1], parts[len(parts) - 1]
+        parts += (rotated(last.to(tl.float32), cos_sin, is_raw, 1).to(last.dtype),)
+    return parts, factor
 
 
 @kernel((*UNSPECIALISED, *_OF_A_POOL, *(f"x_{name}" for name in _OF_A_POOL), "q_table_rows", "rows"))
@@ -45,14 +49,17 @@ def attend(
     values: Ptr, values_t: Int, values_g: Int, scales: Ptr, scales_t: Int, scales_g: Int, scales_h: Int,
     group_heads: Int, o_positions: Ptr, o_cos_sin: Ptr, o_table_rows: Int, o_table_stride: Int,
     partial_out: Ptr, partial_statistics: Ptr, rows: Int, heads: Int, splits: Int,
-    DIM: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, HAS_FP8: tl.constexpr,
+    DIM: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, SIDES: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """The arguments that start with x_ describe the extra pool."""
     groups = tl.cdiv(heads, HEADS)
-    for item in range(tl.program_id(0), rows * groups * splits, tl.num_programs(0)):
+    if partial_out is None:
+        splits = 1
+    for number in tl.range(tl.program_id(0), rows * groups * splits * SIDES, tl.num_programs(0), disable_licm=True):
+        item, side = number // SIDES, number % SIDES
         split, row = item % splits, tl.cast(item // splits // groups, tl.int64)
         head = tl.cast(item // splits % groups * HEADS, tl.int64) + tl.arange(0, HEADS)
-        q_main, q_tail = _load_query(
+        query, norm = _load_query(
             q + row * q_t + head[:, None] * q_h, (head < heads)[:, None], row,
             q_positions, q_cos_sin, q_table_rows, q_table_stride, q_eps, DIM,
         )  # fmt: skip
@@ -63,29 +70,30 @@ def attend(
         first, last = split * share, (split + 1) * share
 
         top, total = tl.full([HEADS], NO_OFFSET, tl.float32), tl.zeros([HEADS], tl.float32)
-        result = tl.zeros([HEADS, 512], tl.float32)
+        results = (tl.zeros([HEADS, 256], tl.float32),) * (2 // SIDES)
         if cache is not None:
-            result, top, total = attend_pool(
-                result, top, total, q_main, q_tail, scale_log2, cache, page_stride, row_stride, page_rows, slots,
+            results, top, total = attend_pool(
+                results, top, total, query, norm * scale_log2, side, cache, page_stride, row_stride, page_rows, slots,
                 indices + row * index_t, length, first, last, DIM, KEYS, HAS_FP8,
             )  # fmt: skip
         if x_cache is not None:
-            result, top, total = attend_pool(
-                result, top, total, q_main, q_tail, scale_log2, x_cache, x_page_stride, x_row_stride, x_page_rows,
+            results, top, total = attend_pool(
+                results, top, total, query, norm * scale_log2, side, x_cache, x_page_stride, x_row_stride, x_page_rows,
                 x_slots, x_indices + row * x_index_t, x_length, first - tiles, last - tiles, DIM, KEYS, HAS_FP8,
             )  # fmt: skip
 
+        panels = parted(results)
         if partial_out is None:
             store_results(
-                result, top, total, top, row, head, heads, sink, lse, max_logits, out, out_t, out_h,
-                values, values_t, values_g, scales, scales_t, scales_g, scales_h, group_heads,
+                panels, side * (512 // SIDES), top, total, top, row, head, heads, sink, lse, max_logits,
+                out, out_t, out_h, values, values_t, values_g, scales, scales_t, scales_g, scales_h, group_heads,
                 o_positions, o_cos_sin, o_table_rows, o_table_stride,
             )  # fmt: skip
         else:
             part = (row * heads + head) * splits + split
-            tl.store(partial_statistics + 2 * part, top + tl.log2(total), head < heads)
-            tl.store(partial_statistics + 2 * part + 1, top, head < heads)
-            normalised = result * tl.where(total == 0, 0.0, 1 / total)[:, None]
-            tl.store(
-                partial_out + part[:, None] * 512 + tl.arange(0, 512)[None, :], normalised, (head < heads)[:, None]
-            )
+            tl.store(partial_statistics + 2 * part, top + tl.log2(total), (head < heads) & (side == 0))
+            tl.store(partial_statistics + 2 * part + 1, top, (head < heads) & (side == 0))
+            start = partial_out + part[:, None] * 512 + side * (512 // SIDES) + tl.arange(0, 64)[None, :]
+            multiplier = tl.where(total == 0, 0.0, 1 / total)[:, None]
+            for panel in tl.static_range(8 // SIDES):
+                tl.store(start + 64 * panel, panels[panel] * multiplier, (head < heads)[:, None])

@@ -58,3 +58,12 @@ def through_bf16(x: Float, DTYPE: tl.constexpr) -> Float:
         bits = x.to(tl.int32, bitcast=True)
         x = tl.where(x == x, ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True), x)
     return x.to(DTYPE)
+
+
+@triton.jit
+def from_bf16(words: Int, DTYPE: tl.constexpr) -> Float:
+    if tl.bfloat16 == DTYPE:
+        values = words.to(DTYPE, bitcast=True)
+    else:
+        values = (words.to(tl.int32) << 16).to(tl.float32, bitcast=True).to(DTYPE)
+    return values

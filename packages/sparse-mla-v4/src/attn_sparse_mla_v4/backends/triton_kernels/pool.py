@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from attn_core._triton import Float, Int, Ptr
-from attn_sparse_mla_v4.backends.triton_kernels.numbers import from_e4m3, scale_of, through_bf16
+from attn_sparse_mla_v4.backends.triton_kernels.numbers import from_bf16, from_e4m3, scale_of, through_bf16
+from attn_sparse_mla_v4.backends.triton_kernels.panels import Panels, joined
 
 
 @triton.jit
@@ -17,69 +18,87 @@ def selected(lengths: Ptr, tokens: Int, request_stride: Int, token_stride: Int, 
 
 
 @triton.jit
-def _bf16_channels(source: Ptr, valid: Int) -> Float:
-    words = tl.load(source.to(tl.pointer_type(tl.uint16))[:, None] + tl.arange(0, 64)[None, :], valid[:, None], 0)
-    return (words.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _fp8_channels(source: Ptr, valid: Int, BLOCKS: tl.constexpr, HAS_FP8: tl.constexpr) -> Float:
-    """[rows, BLOCKS, channels]: the first 512 bytes of each row."""
-    codes = tl.load(source[:, None] + tl.arange(0, 512)[None, :], valid[:, None], 0)
-    return tl.reshape(from_e4m3(codes, HAS_FP8), [source.shape[0], BLOCKS, 512 // BLOCKS])
+def _slots(indices: Ptr, length: Int, tile: Int, KEYS: tl.constexpr) -> Int:
+    """Unsigned, so that a negative slot is too large."""
+    position = tile * KEYS + tl.arange(0, KEYS)
+    return tl.load(indices + position, position < length, -1).to(tl.uint32)
 
 
 @triton.jit
 def _load_rows(
-    cache: Ptr, page_stride: Int, row_stride: Int, page_rows: Int, slots: Int, valid: Int,
-    DIM: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr,
-) -> tuple[Float, Float]:  # fmt: skip
-    """The first 512 channels and the last 64. Rows that are not valid are zeros, and are not read."""
-    page, row = cache + (slots // page_rows).to(tl.int64) * page_stride, (slots % page_rows).to(tl.int64)
+    cache: Ptr, page_stride: Int, row_stride: Int, page_rows: Int, slots: Int, slot: Int, DIM: tl.constexpr
+) -> Panels:
+    """Each panel as it is stored, and then any scales. Rows that are not valid are zeros, and are not read."""
+    slot, page_rows = slot[:, None], tl.cast(page_rows, tl.uint32)
+    valid, channel = slot < slots, tl.arange(0, 64)[None, :]
+    page, row = cache + (slot // page_rows).to(tl.int64) * page_stride, (slot % page_rows).to(tl.int64)
+    stored: Panels = ()
     if cache.dtype.element_ty != tl.uint8:
-        source = (page + row * row_stride)[:, None]
-        main = tl.load(source + tl.arange(0, 512)[None, :], valid[:, None], 0.0)
-        tail = tl.load(source + (DIM - 64) + tl.arange(0, 64)[None, :], valid[:, None], 0.0)
-    elif DIM == 512:
-        source, block = page + row * 576, tl.arange(0, 8)
-        exponents = tl.load(
-            (page + page_rows.to(tl.int64) * 576 + row * 8)[:, None] + block[None, :], valid[:, None], 0
-        )
-        rotary = _bf16_channels(source + 448, valid)
-        blocks = _fp8_channels(source, valid, 8, HAS_FP8) * scale_of(exponents)[:, :, None]
-        main = tl.reshape(tl.where(block[None, :, None] < 7, blocks, rotary[:, None, :]), [slots.shape[0], 512]).to(
-            DTYPE
-        )
-        tail = rotary.to(DTYPE)
+        for panel in tl.static_range(DIM // 64):
+            stored += (tl.load(page + row * row_stride + channel + 64 * panel, valid, 0.0),)
     else:
-        source = page + row * 656
-        scales = tl.load(
-            (source + 512).to(tl.pointer_type(tl.float32))[:, None] + tl.arange(0, 4)[None, :], valid[:, None], 0.0
-        )
-        blocks = _fp8_channels(source, valid, 4, HAS_FP8) * scales[:, :, None]
-        main = through_bf16(tl.reshape(blocks, [slots.shape[0], 512]), DTYPE)
-        tail = _bf16_channels(source + 528, valid).to(DTYPE)
-    return main, tail
+        source = page + row * (576 if DIM == 512 else 656)
+        # Eight channels a thread, as in the bf16 panel, so that all can be joined in registers.
+        for panel in tl.static_range(DIM // 64 - 1):
+            stored += (tl.load(tl.max_contiguous(source + channel + 64 * panel, [1, 8]), valid, 0),)
+        stored += (tl.load((source + (448 if DIM == 512 else 528)).to(tl.pointer_type(tl.uint16)) + channel, valid, 0),)
+        if DIM == 512:
+            stored += (
+                tl.load((page + page_rows.to(tl.int64) * 576 + row * 8).to(tl.pointer_type(tl.int64)), valid, 0),
+            )
+        else:
+            for block in tl.static_range(4):
+                stored += (tl.load((source + 512).to(tl.pointer_type(tl.float32)) + block, valid, 0.0),)
+    return stored
+
+
+@triton.jit
+def _widened(stored: Panels, DIM: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> Panels:
+    panels = stored
+    if stored[0].dtype == tl.uint8:
+        panels = ()
+        for panel in tl.static_range(DIM // 64 - 1):
+            values = from_e4m3(stored[panel], HAS_FP8)
+            if DIM == 512:
+                panels += ((values * scale_of(stored[8] >> 8 * panel & 255)).to(DTYPE),)
+            else:
+                panels += (through_bf16(values * stored[9 + panel // 2], DTYPE),)
+        panels += (from_bf16(stored[DIM // 64 - 1], DTYPE),)
+    return joined(panels)
+
+
+@triton.jit
+def _add(results: Panels, factor: Float, weights: Float, values: Panels, FIRST: tl.constexpr) -> Panels:
+    added: Panels = ()
+    for half in tl.static_range(len(results)):
+        added += (tl.dot(weights, values[FIRST + half], results[half] * factor[:, None]),)
+    return added
 
 
 @triton.jit
 def attend_pool(
-    result: Float, top: Float, total: Float, q: Float, q_tail: Float, scale_log2: Float,
+    results: Panels, top: Float, total: Float, q: Panels, scale_log2: Float, side: Int,
     cache: Ptr, page_stride: Int, row_stride: Int, page_rows: Int, slots: Int, indices: Ptr, length: Int,
     first_tile: Int, last_tile: Int, DIM: tl.constexpr, KEYS: tl.constexpr, HAS_FP8: tl.constexpr,
-) -> tuple[Float, Float, Float]:  # fmt: skip
+) -> tuple[Panels, Float, Float]:  # fmt: skip
     """Folds in those of the tiles from `first_tile` to `last_tile` that the list has."""
-    for tile in range(tl.maximum(first_tile, 0), tl.minimum(last_tile, tl.cdiv(length, KEYS))):
-        position = tile * KEYS + tl.arange(0, KEYS)
-        slot = tl.load(indices + position, position < length, -1)
-        valid = (slot >= 0) & (slot < slots)
-        keys, tails = _load_rows(cache, page_stride, row_stride, page_rows, slot, valid, DIM, q.dtype, HAS_FP8)
-        scores = tl.dot(q, keys.T)
-        if DIM > 512:
-            scores = tl.dot(q_tail, tails.T, scores)
-        logits = tl.where(valid[None, :], scores * scale_log2, float("-inf"))
+    first_tile = tl.maximum(first_tile, 0)
+    next_slot = _slots(indices, length, first_tile, KEYS)
+    for tile in tl.range(first_tile, tl.minimum(last_tile, tl.cdiv(length, KEYS)), disable_licm=True):
+        stored = _load_rows(cache, page_stride, row_stride, page_rows, slots, next_slot, DIM)
+        keys, next_slot = _widened(stored, DIM, q[0].dtype, HAS_FP8), _slots(indices, length, tile + 1, KEYS)
+        scores = tl.dot(q[0], keys[0].T)
+        # The scores need the slots in other threads, and reading them again takes fewer registers than keeping them.
+        valid = _slots(indices, length, tile, KEYS) < slots
+        for part in tl.static_range(1, len(q)):
+            scores = tl.dot(q[part], keys[part].T, scores)
+        logits = tl.where(valid[None, :], scores * scale_log2[:, None], float("-inf"))
         new_top = tl.maximum(top, tl.max(logits, 1))
         weights, factor = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * factor + tl.sum(weights, 1)
-        result = tl.dot(weights.to(keys.dtype), keys, result * factor[:, None])
-    return result, top, total
+        weights = weights.to(q[0].dtype)
+        if side == 0:
+            results = _add(results, factor, weights, keys, 0)
+        else:
+            results = _add(results, factor, weights, keys, 2 - len(results))
+    return results, top, total

@@ -1,8 +1,10 @@
-"""Tile sizes and launch options. They fit in 99 KiB of shared memory; with more heads, FP8 rows spill registers."""
+"""Tile sizes and launch options. They fit in 99 KiB of shared memory."""
 
 import functools
 
 import torch
+
+from attn_sparse_mla_v4.backends.schedule import Tiling
 
 
 @functools.cache
@@ -10,6 +12,20 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def attention(q: torch.Tensor) -> dict[str, int]:
-    has_fp8 = capability(q.device) >= (8, 9)
-    return {"HEADS": 16, "KEYS": 32, "HAS_FP8": has_fp8, "num_warps": 8, "num_stages": 1}
+def attention(q: torch.Tensor) -> dict[Tiling, dict[str, int]]:
+    return _attention(capability(q.device), q.shape[2])
+
+
+@functools.cache
+def _attention(capability: tuple[int, int], dim: int) -> dict[Tiling, dict[str, int]]:
+    warps = {Tiling(16, 32, 2.0): 8}
+    # Hopper's products read Q from shared memory. Elsewhere it lies in registers, which limits the heads.
+    if capability == (9, 0):
+        warps[Tiling(64, 32 if dim == 512 else 16, 1.0, resident=2, sides=2)] = 4
+    return {
+        tiling: {
+            "HEADS": tiling.heads, "KEYS": tiling.rows, "SIDES": tiling.sides, "HAS_FP8": capability >= (8, 9),
+            "num_warps": count, "num_stages": 1,
+        }
+        for tiling, count in warps.items()
+    }  # fmt: skip
