@@ -17,7 +17,7 @@
 namespace attn::mla {
 
 template <int kDim>
-using NarrowRing = Ring<kDim, 3, 9, 4>;
+using NarrowRing = Ring<kDim, 3, 9, 128>;
 
 template <int kDim>
 class Narrow {
@@ -60,7 +60,7 @@ class Narrow {
   }
 
   __device__ void release_stage() {
-    ring_.free[next_.index()].arrive_as_warp();
+    ring_.free[next_.index()].arrive();
     next_.advance();
   }
 

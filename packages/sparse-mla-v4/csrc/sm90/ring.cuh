@@ -1,8 +1,8 @@
 // The ring of stages in shared memory through which Q and then the key tiles pass, 32 rows at a time.
 //
-//   Barrier    Signalled by                                 Meaning
-//   filled[s]  the gather warps, and each thread's copies   stage s holds bf16 rows
-//   free[s]    kReaders warps                               it may be overwritten
+//   Barrier    Signalled by                        Meaning
+//   filled[s]  each gather thread, and its copies  stage s holds bf16 rows
+//   free[s]    kReaders threads                    it may be overwritten
 #pragma once
 
 #include <cuda/ptx>
@@ -105,7 +105,7 @@ struct Ring {
 
   // Called by the whole CTA.
   __device__ void init() {
-    if (const uint32_t i = threadIdx.x; i < kStages) filled[i].init(4 + 128), free[i].init(kReaders);
+    if (const uint32_t i = threadIdx.x; i < kStages) filled[i].init(2 * 128), free[i].init(kReaders);
   }
 };
 

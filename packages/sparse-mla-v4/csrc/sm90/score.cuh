@@ -91,8 +91,8 @@ class Score {
       stage[step / 4].load(row, operand_chunk(step % 4), q_ + 4 * step);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     meet<Meeting::kScore>();
-    ring_.free[first].arrive_as_warp(true, 2);
-    ring_.free[second].arrive_as_warp(has_second, 2);
+    ring_.free[first].arrive(2);
+    ring_.free[second].arrive_if(has_second, 2);
 
     softmax_.reset(p_.scale_log2);
     if (!is_raw) return;
@@ -141,7 +141,7 @@ class Score {
     if (lane_id() % 4 == 0) shared_.slots[tiles_ % 2].factors[threadIdx.x / 4] = factors;
   }
 
-  __device__ void announce() { shared_.weights_ready[tiles_++ % 2].arrive_as_warp(); }
+  __device__ void announce() { shared_.weights_ready[tiles_++ % 2].arrive(); }
 
   __device__ void finish() {
     const Softmax one = softmax_.finish(0), other = softmax_.finish(1);

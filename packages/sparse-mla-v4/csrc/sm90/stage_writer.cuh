@@ -70,7 +70,7 @@ class StageWriter {
   __device__ void commit(bool is_fp8) {
     if (!is_fp8) {
       ring_.filled[next_.index()].arrive_after_copies();
-      ring_.filled[next_.index()].arrive_as_warp();
+      ring_.filled[next_.index()].arrive();
     }
     shift(is_fp8 ? kIsPending | next_.index() : 0);
     next_.advance();
@@ -115,7 +115,7 @@ class StageWriter {
     asm volatile("cp.async.wait_group %0;" ::"n"(kLag) : "memory");
     __syncwarp();
     widen(stage);
-    ring_.filled[stage].arrive_as_warp(true, 1 + 32);
+    ring_.filled[stage].arrive(2);
   }
 
   __device__ void widen(uint32_t stage) {

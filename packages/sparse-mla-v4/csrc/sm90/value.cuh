@@ -67,12 +67,12 @@ class Value {
   __device__ static uint32_t quad() { return threadIdx.x % 128 / 4; }
 
   __device__ void release_weights(bool condition = true) {
-    shared_.weights_free[tiles_ % 2].arrive_as_warp(condition);
+    shared_.weights_free[tiles_ % 2].arrive_if(condition);
     if (condition) ++tiles_;
   }
 
   __device__ void release_stage(bool condition = true) {
-    ring_.free[next_.index()].arrive_as_warp(condition);
+    ring_.free[next_.index()].arrive_if(condition);
     if (condition) next_.advance();
   }
 

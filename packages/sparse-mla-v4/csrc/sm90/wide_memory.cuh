@@ -19,7 +19,7 @@ struct WideMemory {
 
   Panel<kGroupHeads> q_tail[kPanels - kRegisterPanels];
   Panel<kGroupHeads> weights;  // the two slots' P side by side
-  Ring<kDim, kDim == 512 ? 6 : 5, kPanels, 8> ring;
+  Ring<kDim, kDim == 512 ? 6 : 5, kPanels, 256> ring;
   float sinks[kGroupHeads];
   Slot slots[2];
   Barrier weights_ready[2], weights_free[2];
@@ -27,7 +27,7 @@ struct WideMemory {
   // Called by the whole CTA.
   __device__ void init() {
     ring.init();
-    if (const uint32_t i = threadIdx.x; i < 2) weights_ready[i].init(4), weights_free[i].init(8);
+    if (const uint32_t i = threadIdx.x; i < 2) weights_ready[i].init(128), weights_free[i].init(256);
   }
 };
 

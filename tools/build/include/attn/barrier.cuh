@@ -21,12 +21,6 @@ class Barrier {
                  ::"r"(address()), "r"(arrivals), "r"(int(condition)) : "memory");
   }
 
-  // One lane arrives, after what all lanes have done so far.
-  __device__ void arrive_as_warp(bool condition = true, uint32_t arrivals = 1) {
-    __syncwarp();
-    arrive_if(condition && threadIdx.x % 32 == 0, arrivals);
-  }
-
   // Arrives once this thread's earlier cp.async copies have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
