@@ -1,10 +1,12 @@
 """Compiles the Triton kernels of some conformance cases for one GPU, and prints their resources as JSON."""
 
+import contextlib
 import json
 import sys
 from dataclasses import replace
 
 import torch
+from cuts import WIDEST, forcing
 from triton_compiler import compiling_for
 
 from attn_core._conformance.runner import cases_of
@@ -21,9 +23,10 @@ def main(capability, calls):
     cases = {(case.name, case.dims["d_qk"]): case for case in cases_of(anywhere) if case.dtype == torch.bfloat16}
     launched = []
     for case in (cases[tuple(call)] for call in calls):
-        with compiling_for(capability) as kernels:
-            case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
-        launched.append(kernels)
+        for cut in (contextlib.nullcontext(), forcing(WIDEST, 1))[: 1 + (capability == 90)]:
+            with compiling_for(capability) as kernels, cut:
+                case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
+            launched.append(kernels)
     print(json.dumps(launched))
 
 

@@ -10,7 +10,7 @@ from attn_sparse_mla_v4._plugin import TRITON
 
 pytest.importorskip("triton")
 HERE = Path(__file__).parent
-CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), ("one_long_row", 512), ("one_sm", 576)]
+CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), ("one_long_row", 512), ("decode", 512)]
 
 
 @pytest.mark.parametrize("arch", TRITON.evidence)

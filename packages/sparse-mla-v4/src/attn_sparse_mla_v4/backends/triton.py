@@ -58,7 +58,7 @@ def forward(call: MlaCall) -> None:
         flags = call.ready_rows // call.rows_per_flag, (rows - 1) // call.rows_per_flag + 1
         signals.await_flags[(1,)](call.q_ready, call.status, *flags, min(call.timeout * 1e9, 1e18), num_warps=1)
 
-    configs = tuning.attention(q)
+    configs = tuning.attention(q, call.q_positions is not None)
     blocks, group_heads, splits, *partials = schedule(call, tuple(configs))
     config = next(config for tiling, config in configs.items() if tiling.heads == group_heads)
     attention.attend[(blocks,)](

@@ -12,7 +12,7 @@ from attn_sparse_mla_v4.backends.triton_kernels.panels import Panels, parted
 from attn_sparse_mla_v4.backends.triton_kernels.pool import attend_pool, selected
 from attn_sparse_mla_v4.backends.triton_kernels.results import NO_OFFSET, UNSPECIALISED, store_results
 
-_OF_A_POOL = ("slots", "indices", "index_t", "width", "lengths", "tokens", "length_b", "length_s")
+_OF_A_POOL = ("page_rows", "slots", "indices", "index_t", "width", "lengths", "tokens", "length_b", "length_s")
 
 
 @triton.jit
@@ -58,16 +58,18 @@ def attend(
     for number in tl.range(tl.program_id(0), rows * groups * splits * SIDES, tl.num_programs(0), disable_licm=True):
         item, side = number // SIDES, number % SIDES
         split, row = item % splits, tl.cast(item // splits // groups, tl.int64)
-        head = tl.cast(item // splits % groups * HEADS, tl.int64) + tl.arange(0, HEADS)
+        head = item // splits % groups * HEADS + tl.arange(0, HEADS)
         query, norm = _load_query(
-            q + row * q_t + head[:, None] * q_h, (head < heads)[:, None], row,
+            q + row * q_t + head.to(tl.int64)[:, None] * q_h, (head < heads)[:, None], row,
             q_positions, q_cos_sin, q_table_rows, q_table_stride, q_eps, DIM,
         )  # fmt: skip
         length = selected(lengths, tokens, length_b, length_s, width, row)
         x_length = selected(x_lengths, x_tokens, x_length_b, x_length_s, x_width, row)
         tiles = tl.cdiv(length, KEYS)
-        share = tl.cdiv(tiles + tl.cdiv(x_length, KEYS), splits)
-        first, last = split * share, (split + 1) * share
+        first, last = 0, tiles + tl.cdiv(x_length, KEYS)
+        if partial_out is not None:
+            share = tl.cdiv(last, splits)
+            first, last = split * share, (split + 1) * share
 
         top, total = tl.full([HEADS], NO_OFFSET, tl.float32), tl.zeros([HEADS], tl.float32)
         results = (tl.zeros([HEADS, 256], tl.float32),) * (2 // SIDES)
@@ -82,7 +84,7 @@ def attend(
                 x_slots, x_indices + row * x_index_t, x_length, first - tiles, last - tiles, DIM, KEYS, HAS_FP8,
             )  # fmt: skip
 
-        panels = parted(results)
+        panels, head = parted(results), head.to(tl.int64)
         if partial_out is None:
             store_results(
                 panels, side * (512 // SIDES), top, total, top, row, head, heads, sink, lse, max_logits,

@@ -24,14 +24,8 @@ def _apart(x: Float) -> Panels:
 
 
 @triton.jit
-def joined(panels: Panels) -> Panels:
-    """The two halves, and the ninth panel if there is one."""
-    parts: Panels = ()
-    for i in tl.static_range(0, 8, 4):
-        parts += (_beside(_beside(panels[i], panels[i + 1]), _beside(panels[i + 2], panels[i + 3])),)
-    if len(panels) > 8:
-        parts += (panels[8],)
-    return parts
+def joined(panels: Panels) -> Float:
+    return _beside(_beside(panels[0], panels[1]), _beside(panels[2], panels[3]))
 
 
 @triton.jit

@@ -35,7 +35,7 @@ def _load_rows(
     stored: Panels = ()
     if cache.dtype.element_ty != tl.uint8:
         for panel in tl.static_range(DIM // 64):
-            stored += (tl.load(page + row * row_stride + channel + 64 * panel, valid, 0.0),)
+            stored += (tl.load(page + row * row_stride + channel + 64 * panel, valid, 0.0, cache_modifier=".cg"),)
     else:
         source = page + row * (576 if DIM == 512 else 656)
         # Eight channels a thread, as in the bf16 panel, so that all can be joined in registers.
@@ -53,18 +53,25 @@ def _load_rows(
 
 
 @triton.jit
-def _widened(stored: Panels, DIM: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> Panels:
-    panels = stored
-    if stored[0].dtype == tl.uint8:
-        panels = ()
-        for panel in tl.static_range(DIM // 64 - 1):
-            values = from_e4m3(stored[panel], HAS_FP8)
-            if DIM == 512:
-                panels += ((values * scale_of(stored[8] >> 8 * panel & 255)).to(DTYPE),)
-            else:
-                panels += (through_bf16(values * stored[9 + panel // 2], DTYPE),)
-        panels += (from_bf16(stored[DIM // 64 - 1], DTYPE),)
-    return joined(panels)
+def _panel(stored: Panels, PANEL: tl.constexpr, DIM: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> Float:
+    x = stored[PANEL]
+    if x.dtype == tl.uint16:
+        x = from_bf16(x, DTYPE)
+    elif x.dtype == tl.uint8:
+        if DIM == 512:
+            x = (from_e4m3(x, HAS_FP8) * scale_of(stored[8] >> 8 * PANEL & 255)).to(DTYPE)
+        else:
+            x = through_bf16(from_e4m3(x, HAS_FP8) * stored[9 + PANEL // 2], DTYPE)
+    return x
+
+
+@triton.jit
+def _part(stored: Panels, PART: tl.constexpr, DIM: tl.constexpr, DTYPE: tl.constexpr, HAS_FP8: tl.constexpr) -> Float:
+    """A half of the first 512 channels, or the ninth panel."""
+    panels: Panels = ()
+    for panel in tl.static_range(4 * PART, min(4 * PART + 4, DIM // 64)):
+        panels += (_panel(stored, panel, DIM, DTYPE, HAS_FP8),)
+    return joined(panels) if PART < 2 else panels[0]
 
 
 @triton.jit
@@ -82,16 +89,22 @@ def attend_pool(
     first_tile: Int, last_tile: Int, DIM: tl.constexpr, KEYS: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> tuple[Panels, Float, Float]:  # fmt: skip
     """Folds in those of the tiles from `first_tile` to `last_tile` that the list has."""
-    first_tile = tl.maximum(first_tile, 0)
-    next_slot = _slots(indices, length, first_tile, KEYS)
-    for tile in tl.range(first_tile, tl.minimum(last_tile, tl.cdiv(length, KEYS)), disable_licm=True):
-        stored = _load_rows(cache, page_stride, row_stride, page_rows, slots, next_slot, DIM)
-        keys, next_slot = _widened(stored, DIM, q[0].dtype, HAS_FP8), _slots(indices, length, tile + 1, KEYS)
-        scores = tl.dot(q[0], keys[0].T)
+    first_tile, length = tl.maximum(first_tile, 0), tl.minimum(length, last_tile * KEYS)
+    slot = _slots(indices, length, first_tile, KEYS)
+    for tile in tl.range(first_tile, tl.cdiv(length, KEYS), disable_licm=True):
         # The scores need the slots in other threads, and reading them again takes fewer registers than keeping them.
         valid = _slots(indices, length, tile, KEYS) < slots
-        for part in tl.static_range(1, len(q)):
-            scores = tl.dot(q[part], keys[part].T, scores)
+        stored = _load_rows(cache, page_stride, row_stride, page_rows, slots, slot, DIM)
+        slot, scores = _slots(indices, length, tile + 1, KEYS), tl.zeros([top.shape[0], KEYS], tl.float32)
+        # Widening a part only when it is due saves registers, but costs a barrier.
+        keys: Panels = ()
+        for part in tl.static_range(len(q)):
+            keys += (_part(stored, part, DIM, q[0].dtype, HAS_FP8),)
+            if cache.dtype.element_ty == tl.uint8:
+                scores = tl.dot(q[part], keys[part].T, scores)
+        if cache.dtype.element_ty != tl.uint8:
+            for part in tl.static_range(len(q)):
+                scores = tl.dot(q[part], keys[part].T, scores)
         logits = tl.where(valid[None, :], scores * scale_log2[:, None], float("-inf"))
         new_top = tl.maximum(top, tl.max(logits, 1))
         weights, factor = tl.exp2(logits - new_top[:, None]), tl.exp2(top - new_top)
