@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_con
   cudaGridDependencySynchronize();
   const float sink = sink_of(p.results, head);
 
-  // The time goes into waiting for loads, so a batch of them is under way at once.
+  // The time goes into waiting for loads, so a batch is under way at once. The launch bounds grant its registers.
   Softmax softmax{kNoOffset, 0, -kInfinity};
   float4 sum{};
   for (int first = 0; first < splits; first += kBatch) {
