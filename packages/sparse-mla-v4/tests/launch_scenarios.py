@@ -6,13 +6,16 @@ import sys
 import torch
 from cuts import WIDEST, forcing
 
+from attn_core import explain
 from attn_core._conformance.runner import cases_of
 from attn_core._registry import registry
 
-(implementation,) = registry().named(sys.argv[1])
-cases = [case for case in cases_of(implementation) if case.dtype == torch.bfloat16]
+backend = sys.argv[1]
+cases = [case for each in registry().named(backend) for case in cases_of(each) if case.dtype != torch.float16]
 with forcing(WIDEST, 1) if sys.argv[2] == "widest" else contextlib.nullcontext():
     for case in cases:
-        case.scenario(case.inputs(torch.device("cuda", 0))).launch(implementation.name)
+        problem = case.scenario(case.inputs(torch.device("cuda", 0)))
+        if explain(problem.launch, backend).selected:
+            problem.launch(backend)
 torch.cuda.synchronize()
 print(f"launched {len(cases)} cases")

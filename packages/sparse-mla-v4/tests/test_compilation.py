@@ -27,6 +27,7 @@ def test_triton_kernels(arch):
 def test_the_hopper_image(tmp_path):
     usage, functions = hopper_image(HERE.parent, tmp_path)
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 3
     wide, narrow = ([code for code in functions if name in code.partition("\n")[0]] for name in ("wide", "narrow"))
     assert len(wide) == len(narrow) == 2
     assert all("USETMAXREG" in code and "HMMA" in code for code in narrow)

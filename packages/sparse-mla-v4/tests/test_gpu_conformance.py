@@ -15,6 +15,7 @@ pytestmark = pytest.mark.gpu
 SCENARIOS = Path(__file__).with_name("launch_scenarios.py")
 
 test_sm90 = conformance_test("mla.sm90")
+test_stages_sm90 = conformance_test("v4.sm90")
 test_triton = conformance_test("mla.triton")
 
 
@@ -42,3 +43,9 @@ def test_sm90_under_compute_sanitizer(tool, cut):
 @pytest.mark.parametrize("cut", ["chosen", "widest"])
 def test_triton_under_compute_sanitizer(cut):
     sanitize("memcheck", "^attend|^merge|^await_flags", SCENARIOS, "mla.triton", cut)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_stages_under_compute_sanitizer(tool):
+    sanitize(tool, "index_logits|learned_topk", SCENARIOS, "v4.sm90", "chosen")

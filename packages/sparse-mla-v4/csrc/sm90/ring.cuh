@@ -9,12 +9,8 @@
 
 #include "../common/params.cuh"
 #include "attn/barrier.cuh"
+#include "attn/panel.cuh"
 #include "attn/warp.cuh"
-#include "attn/wgmma.cuh"
-
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/util.hpp>
 
 namespace attn::mla {
 
@@ -34,31 +30,6 @@ __device__ inline uint32_t fresh_thread() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread % 128;
 }
-
-// 64 channels of some rows, with the 128-byte swizzle.
-template <int kRows>
-struct alignas(1024) Panel {
-  uint4 chunks[kRows][8];
-
-  __device__ uint4* chunk(uint32_t row, uint32_t number) { return &chunks[0][0] + ((8 * row | row % 8) ^ number); }
-
-  // Four 8 x 8 matrices, of which each lane names one row.
-  template <class Atom = cute::SM75_U32x4_LDSM_N>
-  __device__ void load(uint32_t row, uint32_t number, uint32_t* words) {
-    Atom::copy(*reinterpret_cast<const cute::uint128_t*>(chunk(row, number)), words[0], words[1], words[2], words[3]);
-  }
-  __device__ void store(uint32_t row, uint32_t number, const uint32_t* words) {
-    auto& destination = *reinterpret_cast<cute::uint128_t*>(chunk(row, number));
-    cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], destination);
-  }
-
-  // As an operand of a sum over the channels, or over the rows; then the following panels extend N.
-  __device__ uint64_t channels(int step) const { return wgmma::advance(descriptor(), step * 32); }
-  __device__ uint64_t rows(int step) const { return wgmma::advance(descriptor(), step * 16 * sizeof(chunks[0])); }
-
- private:
-  __device__ uint64_t descriptor() const { return wgmma::descriptor(cute::cast_smem_ptr_to_uint(this), sizeof(Panel)); }
-};
 
 // The row and chunk that a lane names for an A operand of 16 rows and 16 channels.
 __device__ inline uint32_t operand_row(uint32_t lane = lane_id()) { return lane % 16; }

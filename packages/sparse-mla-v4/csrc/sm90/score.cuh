@@ -105,7 +105,7 @@ class Score {
   __device__ Note multiply(bool is_filled, Meanwhile meanwhile) {
     const uint32_t stage = next_.index();
     ring_.filled[stage].wait_unless(is_filled, next_.parity());
-    // Widened rows come from ordinary stores. Copied ones need only their barrier, as in CUTLASS's cp.async pipelines.
+    // Widened rows come from ordinary stores. Copied ones need only their barrier, as in FlashAttention-3.
     if (p_.pools[0].is_fp8 | p_.pools[1].is_fp8) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     next_.advance();
     wgmma::pin(q_);

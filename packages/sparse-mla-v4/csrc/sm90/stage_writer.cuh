@@ -5,21 +5,10 @@
 #pragma once
 
 #include "../common/fp8.cuh"
+#include "attn/async_copy.cuh"
 #include "ring.cuh"
 
 namespace attn::mla {
-
-// Unless `is_read`, writes zeros and does not touch the source.
-template <int kBytes>
-__device__ void copy_async(void* destination, const void* source, bool is_read) {
-  const uint32_t address = cute::cast_smem_ptr_to_uint(destination), bytes = is_read ? kBytes : 0;
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(bytes) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(source), "n"(kBytes), "r"(bytes)
-                 : "memory");
-  }
-}
 
 // A warp looks after eight rows of each stage, and finds them for four tiles at once: one row a lane.
 inline constexpr int kBatchTiles = 4;

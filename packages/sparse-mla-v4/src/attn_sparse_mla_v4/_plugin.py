@@ -5,6 +5,8 @@ from dataclasses import replace
 import torch
 
 from attn_core.plugin import Command, Evidence, Implementation, Plugin, Support
+from attn_sparse_mla_v4.stages.logits.op import OP as LOGITS_OP
+from attn_sparse_mla_v4.stages.topk.op import OP as TOPK_OP
 
 _SUPPORT = Support(
     min_capability=(8, 0),
@@ -37,18 +39,39 @@ SM90 = Implementation(
     evidence={"sm90": Evidence.HARDWARE},
 )
 
+TOPK = Implementation(
+    name="v4.sm90",
+    op=TOPK_OP.name,
+    forward="attn_sparse_mla_v4.stages.topk.cuda:forward",
+    supports=Support(archs=("sm90",), dtypes=(torch.float32,)),
+    priority=100,
+    images="attn_sparse_mla_v4",
+    evidence={"sm90": Evidence.HARDWARE},
+)
+
+LOGITS = replace(
+    TOPK,
+    op=LOGITS_OP.name,
+    forward="attn_sparse_mla_v4.stages.logits.sm90:forward",
+    supports=replace(TOPK.supports, dims={"index_heads": (64,), "index_dim": (128,)}, features=("paged",)),
+)
+
 PLUGIN = Plugin(
     api_version=1,
-    implementations=(SM90, TRITON),
+    ops=(LOGITS_OP, TOPK_OP),
+    implementations=(SM90, TRITON, LOGITS, TOPK),
     demos=(Command(name="mla", target="attn_sparse_mla_v4.demo:demo", help="A V4 decode step over FP8 caches"),),
     benchmarks=tuple(
-        Command(name=f"mla-{name}", target=f"attn_sparse_mla_v4.bench.suites:{target}", help=description)
+        Command(name=f"mla-{name}", target=f"attn_sparse_mla_v4.bench.{target}", help=description)
         for name, target, description in (
-            ("prefill", "prefill", "Sparse MLA prefill"),
-            ("decode", "decode", "Sparse MLA decode over FP8 caches"),
-            ("16-heads", "few_heads", "Sparse MLA with 16 heads; FlashMLA is padded to 64"),
-            ("fused", "fused", "Sparse MLA with the norm, both rotations and FP8 output"),
-            ("triton", "portable", "Sparse MLA, the best backend against Triton"),
+            ("prefill", "suites:prefill", "Sparse MLA prefill"),
+            ("decode", "suites:decode", "Sparse MLA decode over FP8 caches"),
+            ("16-heads", "suites:few_heads", "Sparse MLA with 16 heads; FlashMLA is padded to 64"),
+            ("fused", "suites:fused", "Sparse MLA with the norm, both rotations and FP8 output"),
+            ("triton", "suites:portable", "Sparse MLA, the best backend against Triton"),
+            ("logits", "selection:logits", "The indexer's FP8 logits"),
+            ("paged-logits", "selection:paged_logits", "The indexer's FP8 logits over a paged cache"),
+            ("topk", "selection:topk", "Exact top-k of the indexer's logits"),
         )
     ),
 )

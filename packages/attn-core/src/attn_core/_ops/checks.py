@@ -1,7 +1,9 @@
 """Argument checks that the ops share. Each error names the argument, its value and what is accepted."""
 
+import itertools
 import math
 import numbers
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -43,6 +45,34 @@ def check_range(name: str, values: Tensor, low: int, high: int, used: Tensor | b
     if len(bad):
         where = bad[0].tolist()
         raise ValueError(f"{name}{where} is {values[tuple(where)].item()}; it takes {low} to {high}")
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+def check_addresses(
+    arguments: Mapping[str, object],
+    aligned: Collection[str],
+    written: Collection[str],
+    public_names: Mapping[str, str] | None = None,
+) -> None:
+    """The checks that need real tensors, and so cannot be traced."""
+    tensors, names = (
+        {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.numel()},
+        public_names or {},
+    )
+    for name in aligned:
+        if name in tensors and (offset := tensors[name].data_ptr() % 16):
+            raise ValueError(f"{names.get(name, name)} starts {offset} bytes past a multiple of 16; it must be at one")
+    written = [name for name in written if name in tensors]
+    spans = {name: _span(x) for name, x in tensors.items()} if written else {}
+    for name, other in itertools.product(written, spans):
+        if other != name and spans[name][0] < spans[other][1] and spans[other][0] < spans[name][1]:
+            raise ValueError(
+                f"{names.get(name, name)} overlaps {names.get(other, other)} in memory; it takes a range of its own"
+            )
 
 
 def check_activation(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:

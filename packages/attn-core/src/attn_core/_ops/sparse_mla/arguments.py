@@ -29,18 +29,18 @@ def _check_number(name: str, value: float) -> None:
         raise ValueError(f"{name} is {value!r}; it takes a finite number from 0")
 
 
-def _check_shape(name: str, x: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+def check_shape(name: str, x: Tensor, shape: tuple[int, ...], meaning: str) -> None:
     if tuple(x.shape) != shape:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; it takes {meaning}, {shape}")
 
 
-def _check_rows_are_aligned(name: str, x: Tensor) -> None:
+def check_rows_are_aligned(name: str, x: Tensor) -> None:
     sizes, strides, step = x.shape, x.stride(), 16 // x.element_size()
     if x.numel() and (strides[-1] != 1 or any(sizes[i] > 1 and strides[i] % step for i in range(x.ndim - 1))):
         raise ValueError(f"{name} has strides {strides}; the last must be 1, and the others multiples of {step}")
 
 
-def _check_writable(name: str, x: Tensor) -> None:
+def check_writable(name: str, x: Tensor) -> None:
     """Each axis must step over all those of smaller stride, or else two elements could share an address."""
     axes = [(x.stride(i), x.shape[i]) for i in range(x.ndim) if x.shape[i] > 1] if x.numel() else []
     for number, (stride, _) in enumerate(axes):
@@ -63,7 +63,7 @@ class Arguments:
         checks.check_tensor("q", q, checks.FLOATS, None)
         if q.ndim not in (3, 4) or q.shape[-1] == 0:
             raise ValueError(f"q has shape {tuple(q.shape)}; it takes [tokens, heads, D] or [batch, tokens, heads, D]")
-        _check_rows_are_aligned("q", q)
+        check_rows_are_aligned("q", q)
         self.lead, self.in_place = tuple(q.shape[:-2]), in_place
         self.q = self._by_row("q", q, in_place)
         self.out_shape = (*self.lead, q.shape[-2], min(q.shape[-1], VALUE_DIM))
@@ -91,7 +91,7 @@ class Arguments:
                 raise ValueError(
                     f"{name} has shape {shape}; it takes [slots, {dim}], [slots, 1, {dim}] or [pages, P, 1, {dim}]"
                 )
-            _check_rows_are_aligned(name, cache)
+            check_rows_are_aligned(name, cache)
             return cache[None] if len(shape) == 2 else cache[None, :, 0] if len(shape) == 3 else cache[:, :, 0]
 
         fitting = [size for size, layout in layouts.BY_ROW_BYTES.items() if layout.channels == dim]
@@ -126,20 +126,20 @@ class Arguments:
 
     def sink(self, sink: Tensor) -> Tensor:
         checks.check_tensor("sink", sink, _FP32, self.q.device)
-        _check_shape("sink", sink, (self.q.shape[1],), "a logit for each head")
+        check_shape("sink", sink, (self.q.shape[1],), "a logit for each head")
         return sink.contiguous()
 
     def out(self, out: Tensor) -> Tensor:
         checks.check_tensor("out", out, (self.q.dtype,), self.q.device)
-        _check_shape("out", out, self.out_shape, "the result's")
-        _check_rows_are_aligned("out", out)
-        _check_writable("out", out)
+        check_shape("out", out, self.out_shape, "the result's")
+        check_rows_are_aligned("out", out)
+        check_writable("out", out)
         return self._by_row("out", out, in_place=True)
 
     def _rotation(self, name: str, positions: Tensor, cos_sin: Tensor, channels: int) -> tuple[Tensor, Tensor]:
         checks.check_tensor(f"{name}.positions", positions, (torch.int64,), self.q.device)
         if tuple(positions.shape) != (self.q.shape[0],):
-            _check_shape(f"{name}.positions", positions, self.lead, "one for each query")
+            check_shape(f"{name}.positions", positions, self.lead, "one for each query")
             positions = self._by_row(f"{name}.positions", positions, self.in_place)
         checks.check_tensor(f"{name}.cos_sin", cos_sin, _FP32, self.q.device)
         if cos_sin.ndim != 2 or not cos_sin.numel() or cos_sin.shape[1] % 2 or cos_sin.shape[1] > channels:
@@ -147,7 +147,7 @@ class Arguments:
                 f"{name}.cos_sin has shape {tuple(cos_sin.shape)}; "
                 f"it takes [positions, R], with an even R up to {channels}"
             )
-        _check_rows_are_aligned(f"{name}.cos_sin", cos_sin)
+        check_rows_are_aligned(f"{name}.cos_sin", cos_sin)
         return self._contiguous(f"{name}.positions", positions), cos_sin
 
     def q_rope(self, rope: QueryRope) -> tuple[Tensor, Tensor]:
@@ -165,11 +165,11 @@ class Arguments:
         checks.check_tensor("fp8_out.values", values, (torch.float8_e4m3fn,), self.q.device)
         checks.check_tensor("fp8_out.scales", fused.scales, _INT32, self.q.device)
         groups = values.shape[1] if values.ndim == 3 and values.shape[1] and heads % values.shape[1] == 0 else 1
-        _check_shape("fp8_out.values", values, (rows, groups, heads // groups * VALUE_DIM), "[T, groups, channels]")
-        _check_shape("fp8_out.scales", fused.scales, (rows, groups, heads // groups), "[T, groups, heads in a group]")
-        _check_rows_are_aligned("fp8_out.values", values)
-        _check_writable("fp8_out.values", values)
-        _check_writable("fp8_out.scales", fused.scales)
+        check_shape("fp8_out.values", values, (rows, groups, heads // groups * VALUE_DIM), "[T, groups, channels]")
+        check_shape("fp8_out.scales", fused.scales, (rows, groups, heads // groups), "[T, groups, heads in a group]")
+        check_rows_are_aligned("fp8_out.values", values)
+        check_writable("fp8_out.values", values)
+        check_writable("fp8_out.scales", fused.scales)
         return self._rotation("fp8_out", fused.positions, fused.cos_sin, VALUE_DIM)
 
     def signals(self, signals: Signals) -> tuple[Tensor | None, ...]:
@@ -184,7 +184,7 @@ class Arguments:
                 raise ValueError("signals.status is None; with q_ready it takes one zeroed int32, to report a timeout")
         if signals.status is not None:
             checks.check_tensor("signals.status", signals.status, _INT32, device)
-            _check_shape("signals.status", signals.status.flatten(), (1,), "one element")
+            check_shape("signals.status", signals.status.flatten(), (1,), "one element")
         if signals.o_ready is not None:
             _check_flags("signals.o_ready", signals.o_ready, 2 * rows, device)
             if heads > _MOST_SIGNALLED_HEADS:

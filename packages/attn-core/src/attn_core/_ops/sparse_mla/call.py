@@ -1,6 +1,5 @@
 """What an implementation of `sparse_mla` receives, and its registration with `torch.library`."""
 
-import itertools
 import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_core._custom_ops import define_op, needs_dispatcher, on_own_device
+from attn_core._ops.checks import check_addresses
 
 
 class MlaCall(NamedTuple):
@@ -70,26 +70,6 @@ _NAMES = {
 }  # fmt: skip
 
 
-def _span(x: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
-
-
-def check_addresses(call: MlaCall) -> None:
-    """The checks that need real tensors, and so cannot be traced."""
-    tensors = {name: x for name, x in zip(call._fields, call, strict=True) if isinstance(x, Tensor) and x.numel()}
-    for name in _VECTORISED:
-        if name in tensors and (offset := tensors[name].data_ptr() % 16):
-            raise ValueError(f"{_NAMES.get(name, name)} starts {offset} bytes past a multiple of 16; it must be at one")
-    written = [name for name in _FROM_THE_CALLER if name in tensors]
-    spans = {name: _span(x) for name, x in tensors.items()} if written else {}
-    for name, other in itertools.product(written, spans):
-        if other != name and spans[name][0] < spans[other][1] and spans[other][0] < spans[name][1]:
-            raise ValueError(
-                f"{_NAMES.get(name, name)} overlaps {_NAMES.get(other, other)} in memory; it takes a range of its own"
-            )
-
-
 def _schema() -> str:
     arguments = []
     for number, (name, kind) in enumerate(typing.get_type_hints(MlaCall).items()):
@@ -103,7 +83,8 @@ def mla_op(name: str) -> Callable[[Kernel], Kernel]:
 
     def decorate(kernel: Kernel) -> Kernel:
         def launch(*arguments: Any) -> None:
-            check_addresses(call := MlaCall(*arguments))
+            call = MlaCall(*arguments)
+            check_addresses(call._asdict(), _VECTORISED, _FROM_THE_CALLER, _NAMES)
             kernel(call)
 
         op = define_op(name, launch, lambda *_: None, _schema(), torch.Tag.needs_exact_strides)

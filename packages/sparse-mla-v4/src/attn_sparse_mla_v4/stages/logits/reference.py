@@ -1,0 +1,38 @@
+"""The logits in fp32, a few queries and keys at a time. It never waits for the device."""
+
+import torch
+from torch import Tensor
+
+from attn_sparse_mla_v4.stages.registration import stage_op
+
+_QUERIES, _KEYS = 32, 4096
+
+
+def _keys(codes: Tensor, scales: Tensor, pages: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
+    page, row = (key * 0 if pages is None else pages[key // codes.shape[1]].long()), key % codes.shape[1]
+    exists = (page >= 0) & (page < len(codes))
+    chosen = codes.view(torch.uint8)[page * exists, row].view(codes.dtype).float()
+    return chosen.where(exists[:, None], 0), scales[page * exists, row].where(exists, 0)
+
+
+@stage_op("reference_logits", writes=("out",))
+def forward(
+    q: Tensor, codes: Tensor, scales: Tensor, block_table: Tensor | None, weights: Tensor, row_starts: Tensor | None,
+    row_ends: Tensor | None, out: Tensor, relative: bool, max_sms: int,
+) -> None:  # fmt: skip
+    """q is [requests, tokens, H, D], `codes` [pages, P, D], and the other tensors have a row for each query."""
+    count, tokens = codes.shape[1] * (1 if block_table is None else block_table.shape[1]), q.shape[1]
+    key, column = torch.arange(count, device=q.device), torch.arange(min(count, out.shape[1]), device=q.device)
+    starts = (key.new_zeros(len(out)) if row_starts is None else row_starts).clamp(0, count)[:, None]
+    ends = (key.new_full((len(out),), count) if row_ends is None else row_ends).clamp(0, count)[:, None]
+    for request in range(len(q)):
+        keys, factors = _keys(codes, scales, None if block_table is None else block_table[request], key)
+        for first in range(0, tokens, _QUERIES):
+            queries = q[request, first : first + _QUERIES].float()
+            rows = slice(request * tokens + first, request * tokens + first + len(queries))
+            with torch.autocast(q.device.type, enabled=False):
+                parts = [((queries @ part.T).relu_() * weights[rows, :, None]).sum(1) for part in keys.split(_KEYS)]
+            source = column + starts[rows] * relative
+            logits = (torch.cat(parts, dim=1) * factors).gather(1, source.clamp(max=count - 1))
+            target = out[rows, : len(column)]
+            target.copy_(logits.where((source >= starts[rows]) & (source < ends[rows]), target))

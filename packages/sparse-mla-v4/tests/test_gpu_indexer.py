@@ -1,0 +1,57 @@
+"""The indexer's kernels at size, and inside a program."""
+
+import pytest
+import torch
+
+from attn_core._conformance.runner import cases_of, run_case
+from attn_core._registry import registry
+from attn_sparse_mla_v4 import index_logits, learned_topk
+from attn_sparse_mla_v4.bench.selection import _Logits
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+GPU = torch.device("cuda", 0)
+CASES = [
+    case for op in ("index_logits", "learned_topk") for case in cases_of(registry().op(op).reference_implementation())
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_reference_conforms_on_a_gpu(case):
+    run_case(case, GPU)
+
+
+@pytest.mark.parametrize(("rows", "columns", "k"), [(3000, 5000, 512), (4, 2**18, 1024), (70000, 40, 7)])
+def test_topk_at_size_with_many_ties(rows, columns, k):
+    torch.manual_seed(0)
+    logits = (torch.randn(rows, columns, device=GPU) * 8).round()
+    ends = torch.randint(columns + 1, (rows,), device=GPU).int()
+    ours, expected = (learned_topk(logits, k, row_ends=ends, backend=name) for name in ("v4.sm90", "reference"))
+    assert torch.equal(ours, expected)
+
+
+@pytest.mark.parametrize(("requests", "tokens"), [(0, 1500), (40, 1), (40, 2)])
+def test_logits_repeat_bit_for_bit_and_match_the_reference(requests, tokens):
+    workload, evictor = _Logits(requests, tokens, 4096, GPU), torch.empty(2**25, device=GPU)
+    arguments = workload.q, workload.keys, workload.weights
+    first, exact = (index_logits(*arguments, row_ends=workload.ends, backend=name) for name in ("v4.sm90", "reference"))
+    seen = exact.isfinite()
+    assert torch.equal(first.isfinite(), seen)
+    assert (first - exact)[seen].norm() < 1e-3 * exact[seen].norm()
+    for _ in range(100):
+        evictor.zero_()
+        assert torch.equal(index_logits(*arguments, row_ends=workload.ends), first)
+
+
+def test_a_cuda_graph_follows_new_context_lengths():
+    workload = _Logits(5, 1, 4096, GPU)
+    ends = workload.ends.flatten()
+    learned_topk(workload.run(), 512, row_ends=ends)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chosen = learned_topk(workload.run(), 512, row_ends=ends)
+    for lengths in ([4096, 0, 513, 100, 3000], [0] * 5):
+        ends.copy_(torch.tensor(lengths))
+        workload.out.fill_(torch.nan)
+        graph.replay()
+        logits = index_logits(workload.q, workload.keys, workload.weights, row_ends=workload.ends)
+        assert torch.equal(chosen, learned_topk(logits, 512, row_ends=ends, backend="reference"))
+    assert (chosen == -1).all()

@@ -1,0 +1,20 @@
+// A thread's asynchronous copy from global to shared memory (8.0 and later).
+#pragma once
+
+#include <cstdint>
+
+namespace attn {
+
+// Unless `is_read`, writes zeros and does not touch the source.
+template <int kBytes>
+__device__ void copy_async(void* destination, const void* source, bool is_read) {
+  const uint32_t address = __cvta_generic_to_shared(destination), bytes = is_read ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(bytes) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(source), "n"(kBytes), "r"(bytes)
+                 : "memory");
+  }
+}
+
+}  // namespace attn
