@@ -3,6 +3,16 @@
 from attn_sparse_mla_v4._cache import allocate_cache, read_cache, write_cache
 from attn_sparse_mla_v4.stages.logits.keys import IndexKeys
 from attn_sparse_mla_v4.stages.logits.op import index_logits
+from attn_sparse_mla_v4.stages.selection import select_entries, selection_workspace
 from attn_sparse_mla_v4.stages.topk.op import learned_topk
 
-__all__ = ["IndexKeys", "allocate_cache", "index_logits", "learned_topk", "read_cache", "write_cache"]
+__all__ = [
+    "IndexKeys",
+    "allocate_cache",
+    "index_logits",
+    "learned_topk",
+    "read_cache",
+    "select_entries",
+    "selection_workspace",
+    "write_cache",
+]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from attn_core.plugin import Command, Evidence, Implementation, Plugin, Support
-from attn_sparse_mla_v4.stages.logits.op import OP as LOGITS_OP
+from attn_sparse_mla_v4.stages.logits.call import OP as LOGITS_OP
 from attn_sparse_mla_v4.stages.topk.op import OP as TOPK_OP
 
 _SUPPORT = Support(

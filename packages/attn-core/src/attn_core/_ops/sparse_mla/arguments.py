@@ -19,9 +19,9 @@ def check_type(name: str, value: object, kind: type) -> None:
         raise TypeError(f"{name} has type {type(value).__name__}; it takes an attn_core.{kind.__name__}")
 
 
-def check_count(name: str, value: int, lowest: int) -> None:
-    if not checks.is_int(value) or not lowest <= value < 2**31:
-        raise ValueError(f"{name} is {value!r}; it takes an int from {lowest}, below 2**31")
+def check_count(name: str, value: int, lowest: int, bits: int = 31) -> None:
+    if not checks.is_int(value) or not lowest <= value < 2**bits:
+        raise ValueError(f"{name} is {value!r}; it takes an int from {lowest}, below 2**{bits}")
 
 
 def _check_number(name: str, value: float) -> None:

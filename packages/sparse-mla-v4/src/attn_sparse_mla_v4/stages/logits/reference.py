@@ -3,24 +3,31 @@
 import torch
 from torch import Tensor
 
+from attn_sparse_mla_v4._codecs import CODECS
 from attn_sparse_mla_v4.stages.registration import stage_op
 
 _QUERIES, _KEYS = 32, 4096
 
 
+def _from_mxfp4(codes: Tensor, words: Tensor) -> Tensor:
+    return CODECS["index-mxfp4"].decode(codes.view(torch.uint8), words[..., None].view(torch.uint8)).float()
+
+
 def _keys(codes: Tensor, scales: Tensor, pages: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
     page, row = (key * 0 if pages is None else pages[key // codes.shape[1]].long()), key % codes.shape[1]
     exists = (page >= 0) & (page < len(codes))
-    chosen = codes.view(torch.uint8)[page * exists, row].view(codes.dtype).float()
-    return chosen.where(exists[:, None], 0), scales[page * exists, row].where(exists, 0)
+    chosen, factors = codes.view(torch.uint8)[page * exists, row], scales[page * exists, row]
+    if scales.dtype == torch.int32:
+        return _from_mxfp4(chosen, factors).where(exists[:, None], 0), exists.float()
+    return chosen.view(codes.dtype).float().where(exists[:, None], 0), factors.where(exists, 0)
 
 
 @stage_op("reference_logits", writes=("out",))
 def forward(
-    q: Tensor, codes: Tensor, scales: Tensor, block_table: Tensor | None, weights: Tensor, row_starts: Tensor | None,
-    row_ends: Tensor | None, out: Tensor, relative: bool, max_sms: int,
+    q: Tensor, q_scales: Tensor | None, codes: Tensor, scales: Tensor, block_table: Tensor | None, weights: Tensor,
+    row_starts: Tensor | None, row_ends: Tensor | None, out: Tensor, relative: bool, max_sms: int,
 ) -> None:  # fmt: skip
-    """q is [requests, tokens, H, D], `codes` [pages, P, D], and the other tensors have a row for each query."""
+    """Takes the fields of a `LogitsCall`, and then the options."""
     count, tokens = codes.shape[1] * (1 if block_table is None else block_table.shape[1]), q.shape[1]
     key, column = torch.arange(count, device=q.device), torch.arange(min(count, out.shape[1]), device=q.device)
     starts = (key.new_zeros(len(out)) if row_starts is None else row_starts).clamp(0, count)[:, None]
@@ -28,8 +35,9 @@ def forward(
     for request in range(len(q)):
         keys, factors = _keys(codes, scales, None if block_table is None else block_table[request], key)
         for first in range(0, tokens, _QUERIES):
-            queries = q[request, first : first + _QUERIES].float()
+            queries = q[request, first : first + _QUERIES]
             rows = slice(request * tokens + first, request * tokens + first + len(queries))
+            queries = queries.float() if q_scales is None else _from_mxfp4(queries, q_scales[rows])
             with torch.autocast(q.device.type, enabled=False):
                 parts = [((queries @ part.T).relu_() * weights[rows, :, None]).sum(1) for part in keys.split(_KEYS)]
             source = column + starts[rows] * relative

@@ -23,8 +23,8 @@ def _cut(requests: int, tokens: int, keys: int, sms: int, is_bounded: bool) -> t
 
 @stage_op("sm90_logits", writes=("out",), aligned=("q", "codes"))
 def forward(
-    q: Tensor, codes: Tensor, scales: Tensor, block_table: Tensor | None, weights: Tensor, row_starts: Tensor | None,
-    row_ends: Tensor | None, out: Tensor, relative: bool, max_sms: int,
+    q: Tensor, q_scales: Tensor | None, codes: Tensor, scales: Tensor, block_table: Tensor | None, weights: Tensor,
+    row_starts: Tensor | None, row_ends: Tensor | None, out: Tensor, relative: bool, max_sms: int,
 ) -> None:  # fmt: skip
     keys, sms = (
         codes.shape[1] * (1 if block_table is None else block_table.shape[1]),

@@ -18,6 +18,17 @@ OP = Op(
 )
 
 
+def checked_out(out: Tensor | None, rows: int, k: int, first_name: str, first: Tensor) -> Tensor:
+    check_count("k", k, 0)
+    if out is None:
+        return first.new_empty(rows, k, dtype=torch.int32)
+    check_beside("out", out, torch.int32, first_name, first)
+    check_shape("out", out, (rows, k), "[T, k]")
+    check_matrix("out", out)
+    check_writable("out", out)
+    return out
+
+
 def learned_topk(
     logits: Tensor,
     k: int,
@@ -46,16 +57,9 @@ def learned_topk(
     """
     checks.check_tensor("logits", logits, checks.FLOATS, None)
     check_matrix("logits", logits)
-    check_count("k", k, 0)
     rows, columns = logits.shape
     bounds = checked_bounds(row_starts, row_ends, (rows,), columns, "logits", logits)
-    if out is None:
-        out = logits.new_empty(rows, k, dtype=torch.int32)
-    else:
-        check_beside("out", out, torch.int32, "logits", logits)
-        check_shape("out", out, (rows, k), "[T, k]")
-        check_matrix("out", out)
-        check_writable("out", out)
+    out = checked_out(out, rows, k, "logits", logits)
 
     logits = logits.detach()
     forward = resolve(OP.name, (logits,), (), OP.features_used(bool(k > 2048)), backend)
