@@ -10,6 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from attn_core import KVPool, QueryRope, sparse_mla
 from attn_sparse_mla_v4 import allocate_cache, write_cache
 from attn_sparse_mla_v4.distributed import sharded_sparse_mla
+from attn_sparse_mla_v4.layer.config import V4Config
+from attn_sparse_mla_v4.layer.module import V4Attention
+from attn_sparse_mla_v4.layer.state import V4State
 
 dist.init_process_group("gloo")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -36,6 +39,24 @@ with pytest.raises(ValueError, match=f"on rank {RANKS - 1}, sink has shape"):
     sharded_sparse_mla(q, shard, sink=sink[is_last:])
 with pytest.raises(ValueError, match=f"scale is 2.0 on rank {RANKS - 1} and 1.0 on rank 0"):
     sharded_sparse_mla(q, shard, scale=1 + is_last)
+
+config = V4Config(
+    hidden_size=16, heads=12, q_rank=8, o_groups=6, o_rank=4, head_dim=16, rope_dim=4, index_heads=16, index_dim=8,
+    index_topk=3, window=4, ratios=(4,),
+)  # fmt: skip
+layers = [V4Attention(config, 0, dtype=torch.float32, group=group) for group in (None, dist.group.WORLD)]
+checkpoint, x = (
+    {name: torch.randn_like(weight) / 3 for name, weight in layers[0].state_dict().items()},
+    torch.randn(40, 16),
+)
+outputs = []
+for layer in layers:
+    layer.load_checkpoint(checkpoint, prefix="")
+    state = V4State(config, sequences=1, pages=1, max_length=40, max_batch=40, quantize=False, dtype=torch.float32)
+    outputs.append(layer(x, state, state.advance({0: 40})))
+torch.testing.assert_close(*outputs)
+assert len(layers[1].attn_sink) == 12 // RANKS
+
 print("passed", flush=True)
 dist.barrier()
 dist.destroy_process_group()

@@ -10,7 +10,7 @@ from torch import Tensor
 from attn_core._ops.sparse_mla import layouts
 from attn_core._ops.sparse_mla.layouts import Layout
 
-_FP8_FLOOR, _FP4_MAX = 1e-4, 6.0
+FP8_FLOOR, _FP4_MAX = 1e-4, 6.0
 _FP4_FLOOR = _FP4_MAX * 2.0**-126
 
 
@@ -28,19 +28,19 @@ def _bytes(x: Tensor) -> Tensor:
 
 
 def _encode_v4(rows: Tensor) -> tuple[Tensor, Tensor]:
-    codes, exponents = layouts.to_fp8(rows[:, :448], 64, _FP8_FLOOR)
+    codes, exponents = layouts.to_fp8(rows[:, :448], 64, FP8_FLOOR)
     data = torch.cat([_bytes(codes), _bytes(rows[:, 448:].bfloat16())], dim=1)
     return data, torch.nn.functional.pad(exponents, (0, 1))
 
 
 def _encode_v32(rows: Tensor) -> tuple[Tensor, Tensor]:
-    codes, exponents = layouts.to_fp8(rows[:, :512], 128, _FP8_FLOOR)
+    codes, exponents = layouts.to_fp8(rows[:, :512], 128, FP8_FLOOR)
     parts = (codes, layouts.scale_of(exponents), rows[:, 512:].bfloat16())
     return torch.cat([_bytes(part) for part in parts], dim=1), exponents[:, :0]
 
 
 def _encode_index_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    codes, exponents = layouts.to_fp8(rows, 128, _FP8_FLOOR)
+    codes, exponents = layouts.to_fp8(rows, 128, FP8_FLOOR)
     return _bytes(codes), _bytes(layouts.scale_of(exponents))
 
 

@@ -1,0 +1,1 @@
+"""Our layer inside other libraries' models."""

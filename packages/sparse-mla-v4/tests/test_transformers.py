@@ -1,0 +1,94 @@
+import copy
+
+import pytest
+import torch
+
+from attn_sparse_mla_v4.integrations import transformers as integration
+from attn_sparse_mla_v4.integrations.transformers import enable_v4
+
+transformers = pytest.importorskip("transformers")
+from v4_models import REAL_HEADS, small_model  # noqa: E402
+
+
+def stock_and_ours(quantize=False, **changes):
+    stock = small_model(**changes)
+    enable_v4(ours := copy.deepcopy(stock), quantize=quantize)
+    return stock, ours
+
+
+def prompts(tokens, *padding):
+    ids = torch.randint(3, 64, (len(padding), tokens))
+    return {"input_ids": ids, "attention_mask": (torch.arange(tokens) >= torch.tensor(padding)[:, None]).long()}
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, REAL_HEADS, {"compress_ratios": [0, 0, 0]}, {"rope_parameters": None}], ids=str
+)
+def test_logits_match_the_stock_model(changes, monkeypatch):
+    monkeypatch.setattr(integration, "_CHUNK", 200)
+    (stock, ours), inputs = stock_and_ours(**changes), prompts(301, 0, 5, 299)
+    inputs["attention_mask"][0, -9:] = 0
+    is_real = inputs["attention_mask"].bool()
+    torch.testing.assert_close(ours(**inputs).logits[is_real], stock(**inputs).logits[is_real], rtol=0, atol=1e-4)
+    assert ours.state_dict().keys() == stock.state_dict().keys()
+
+
+def test_greedy_generation_of_a_left_padded_batch_that_outgrows_its_pages():
+    (stock, ours), inputs = stock_and_ours(), prompts(200, 0, 77)
+    options = {"max_new_tokens": 70, "min_new_tokens": 70, "do_sample": False, "pad_token_id": 0}
+    got, expected = (
+        model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True) for model in (ours, stock)
+    )
+    assert torch.equal(got.sequences, expected.sequences)
+    torch.testing.assert_close(got.logits, expected.logits, rtol=0, atol=1e-4)
+
+
+def test_a_copied_cache_continues_by_itself():
+    (stock, ours), ids = stock_and_ours(), prompts(60, 0)["input_ids"]
+    cache = ours(ids[:, :41], use_cache=True).cache
+    ours(ids[:, :15], cache=copy.deepcopy(cache))
+    torch.testing.assert_close(ours(ids[:, 41:], cache=cache).logits, stock(ids).logits[:, 41:], rtol=0, atol=1e-4)
+
+
+def test_quantised_attention_is_close_where_everything_is_selected():
+    stock, ours = stock_and_ours(quantize=True, **REAL_HEADS, index_topk=80)
+    inputs = prompts(300, 0)
+    got, expected = ours(**inputs).logits, stock(**inputs).logits
+    assert 1e-3 < (got - expected).norm() / expected.norm() < 0.05
+
+
+def test_beam_search_is_refused():
+    with pytest.raises(ValueError, match="enable_v4 takes num_beams=1"):
+        stock_and_ours()[1].generate(**prompts(9, 0), num_beams=3, max_new_tokens=5, pad_token_id=0)
+
+
+def test_a_cache_of_the_stock_model_is_refused():
+    (stock, ours), ids = stock_and_ours(), prompts(9, 0)["input_ids"]
+    with pytest.raises(ValueError, match="cache has 9 tokens, of which enable_v4 saw 0"):
+        ours(ids, cache=stock(ids, use_cache=True).cache)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"attention_mask": torch.tensor([[1, 0, 1]])}, "attention_mask has padding between the tokens of row 0"),
+        ({"position_ids": torch.tensor([[0, 1, 5]])}, "position_ids has 5 at token 2 of row 0; it takes 2"),
+    ],
+)
+def test_tokens_that_are_not_one_run_are_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        stock_and_ours()[1](**{**prompts(3, 0), **changes})
+
+
+def test_training_is_refused():
+    with pytest.raises(ValueError, match=r"call model\.eval"):
+        stock_and_ours()[1].train()(**prompts(3, 0))
+
+
+def test_bad_input_leaves_the_model_as_it_was():
+    with pytest.raises(ValueError, match="model is a Linear, which has no DeepseekV4Attention"):
+        enable_v4(torch.nn.Linear(1, 1))
+    model = small_model()
+    with pytest.raises(ValueError, match=r"quantize is True, which takes .* not \(32, 8, 16\)"):
+        enable_v4(model, quantize=True)
+    assert not any("forward" in vars(module) for module in model.modules())
