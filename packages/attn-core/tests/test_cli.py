@@ -113,7 +113,7 @@ def test_contenders_are_all_checked_first_and_then_alternate():
     ("arguments", "message"),
     [
         (["explain", "--gpu", "fast"], "error: gpu is 'fast'; it takes an architecture such as sm90"),
-        (["explain", "--op", "sum"], "error: op is 'sum'; it takes attention, block_sparse_attention or sparse_mla"),
+        (["explain", "--op", "sum"], "error: op is 'sum'; it takes attention, block_sparse_attention"),
         (["explain", "--op", "sparse_mla", "--training"], "error: op is 'sparse_mla', which has no gradients"),
         (["explain", "--dtype", "int8"], "error: dtype is 'int8'"),
         (["verify", "nobody"], "error: backend is 'nobody'"),

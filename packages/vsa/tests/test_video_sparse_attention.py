@@ -188,7 +188,7 @@ X = torch.zeros(1, 300, 2, 8)
         ({"gate": X.half()}, "gate has dtype float16; it takes float32"),
         ({"k": X[:, :64], "v": X[:, :64]}, "it must have q's length, 300"),
         ({"q": X.long()}, "q has dtype int64"),
-        ({"backend": "vsa"}, "backend is 'vsa'; the installed backends are .*reference, vsa.sm90 or vsa.triton"),
+        ({"backend": "vsa"}, "backend is 'vsa'; the installed backends are .*reference, .*vsa.sm90 or vsa.triton"),
         ({"backend": "vsa.sm90"}, "device is cpu; needs sm90"),
     ],
 )

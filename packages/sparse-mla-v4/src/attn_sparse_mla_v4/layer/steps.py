@@ -73,7 +73,8 @@ class Step:
         )  # fmt: skip
         window.write(batch.ring_slots(window), keys)
         out = rotated(out.float(), batch.positions, self._cos_sin, inverse=True).to(x.dtype)
-        return weights.wo_b(weights.wo_a(out.view(len(x), config.o_groups, -1)).flatten(1))
+        by_group = out.view(len(x), -1, config.heads // config.o_groups * config.head_dim)
+        return weights.wo_b(weights.wo_a(by_group).flatten(1))
 
     def _normalised(self, x: Tensor, gain: Tensor) -> Tensor:
         return torch.nn.functional.rms_norm(x.float(), x.shape[-1:], gain.float(), self._config.eps)
