@@ -132,12 +132,11 @@ def _check_positions(is_real: Tensor, position_ids: Tensor, memory: _Memory, rat
             f"attention_mask has padding between the tokens of row {gaps[0, 0]}; it takes it only at the ends"
         )
     # Without entries only distances matter, and the model may then count padding too.
-    shifts = position_ids.cpu() - (counts - 1)
-    slots = memory.seen + torch.arange(is_real.shape[1])
-    if (wrong := (is_real & (shifts != 0) & (bool(ratio) | (position_ids.cpu() != slots))).nonzero()).numel():
+    given, slots = position_ids.cpu().expand_as(counts), memory.seen + torch.arange(is_real.shape[1])
+    if (wrong := (is_real & (given != counts - 1) & (bool(ratio) | (given != slots))).nonzero()).numel():
         row, token = wrong[0].tolist()
         raise ValueError(
-            f"position_ids has {int(shifts[row, token] + counts[row, token] - 1)} at token {token} of row {row}; "
+            f"position_ids has {int(given[row, token])} at token {token} of row {row}; "
             f"it takes {int(counts[row, token] - 1)}, the number of tokens before it"
         )
     return has_ended[:, -1]

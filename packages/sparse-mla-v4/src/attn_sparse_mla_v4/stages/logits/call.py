@@ -10,7 +10,7 @@ from attn_core._ops import checks
 from attn_core._ops.sparse_mla.arguments import check_rows_are_aligned, check_shape
 from attn_core.plugin import Op, resolve
 from attn_sparse_mla_v4.stages.arguments import check_beside, check_matrix, checked_bounds
-from attn_sparse_mla_v4.stages.logits.keys import IndexKeys
+from attn_sparse_mla_v4.stages.logits.keys import IndexKeys, keys_of_request
 from attn_sparse_mla_v4.stages.registration import Launcher
 
 OP = Op(
@@ -42,8 +42,7 @@ class LogitsCall(NamedTuple):
 
     @property
     def keys(self) -> int:
-        """For which a request has room."""
-        return self.codes.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+        return keys_of_request(self.codes, self.block_table)
 
     def resolve(self, backend: str | None) -> Launcher:
         (heads, size), is_fp4, is_paged = self.q.shape[2:], self.q_scales is not None, self.block_table is not None
@@ -106,10 +105,10 @@ def checked_call(
     check_beside("weights", weights, torch.float32, "q", q)
     check_shape("weights", weights, tuple(q.shape[:-1]), "one for each head")
 
+    starts, ends = checked_bounds(row_starts, row_ends, tuple(q.shape[:-2]), keys_of_request(codes, table), "q", q)
+
     by_request = q.flatten(0, -3)[None] if table is None else q if q.ndim == 4 else q[:, None]
-    call = LogitsCall(
+    return LogitsCall(
         by_request.detach().contiguous(), None if q_scales is None else q_scales.flatten(0, -2).contiguous(),
-        codes, scales, table, weights.detach().flatten(0, -2).contiguous(), None, None,
+        codes, scales, table, weights.detach().flatten(0, -2).contiguous(), starts, ends,
     )  # fmt: skip
-    starts, ends = checked_bounds(row_starts, row_ends, tuple(q.shape[:-2]), call.keys, "q", q)
-    return LogitsCall(*call[:-2], starts, ends)

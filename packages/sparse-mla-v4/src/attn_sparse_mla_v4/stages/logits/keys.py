@@ -12,6 +12,11 @@ from attn_sparse_mla_v4._codecs import CODECS
 _FP8, _MXFP4 = CODECS["index-fp8"].layout, CODECS["index-mxfp4"].layout
 
 
+def keys_of_request(codes: Tensor, block_table: Tensor | None) -> int:
+    """For how many a request has room. `codes` is [pages, P, bytes]; without a table there is one page."""
+    return codes.shape[1] * (1 if block_table is None else block_table.shape[1])
+
+
 @dataclass(frozen=True)
 class IndexKeys:
     """Quantised keys: one list that all queries share, or pages with a list of them for each request."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attn_sparse_mla_v4._codecs import CODECS
+from attn_sparse_mla_v4.stages.logits.keys import keys_of_request
 from attn_sparse_mla_v4.stages.registration import stage_op
 
 _QUERIES, _KEYS = 32, 4096
@@ -28,7 +29,7 @@ def forward(
     row_starts: Tensor | None, row_ends: Tensor | None, out: Tensor, relative: bool, max_sms: int,
 ) -> None:  # fmt: skip
     """Takes the fields of a `LogitsCall`, and then the options."""
-    count, tokens = codes.shape[1] * (1 if block_table is None else block_table.shape[1]), q.shape[1]
+    count, tokens = keys_of_request(codes, block_table), q.shape[1]
     key, column = torch.arange(count, device=q.device), torch.arange(min(count, out.shape[1]), device=q.device)
     starts = (key.new_zeros(len(out)) if row_starts is None else row_starts).clamp(0, count)[:, None]
     ends = (key.new_full((len(out),), count) if row_ends is None else row_ends).clamp(0, count)[:, None]

@@ -1,15 +1,19 @@
 """The kernel of csrc/pipeline/logits_sm90.cu."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from attn_core.plugin import load_image
 from attn_sparse_mla_v4.backends import schedule
+from attn_sparse_mla_v4.stages.logits.keys import keys_of_request
 from attn_sparse_mla_v4.stages.registration import stage_op
 
 _TILE_KEYS, _START_TILES = 64, 3  # an item's start costs as much as so many tiles
 
 
+@functools.lru_cache(maxsize=4096)
 def _cut(requests: int, tokens: int, keys: int, sms: int, is_bounded: bool) -> tuple[int, int, int]:
     """The queries of an item, the splits of its keys, and the blocks to launch."""
     block = tokens if tokens <= 2 else 8
@@ -26,10 +30,7 @@ def forward(
     q: Tensor, q_scales: Tensor | None, codes: Tensor, scales: Tensor, block_table: Tensor | None, weights: Tensor,
     row_starts: Tensor | None, row_ends: Tensor | None, out: Tensor, relative: bool, max_sms: int,
 ) -> None:  # fmt: skip
-    keys, sms = (
-        codes.shape[1] * (1 if block_table is None else block_table.shape[1]),
-        schedule.multiprocessors(q.device),
-    )
+    keys, sms = keys_of_request(codes, block_table), schedule.multiprocessors(q.device)
     load_image("attn_sparse_mla_v4", q.device).logits(
         q.view(torch.uint8), codes.view(torch.uint8), scales, block_table, weights, row_starts, row_ends, out, relative,
         *_cut(q.shape[0], q.shape[1], keys, min(sms, max_sms or sms), 0 < max_sms < sms),
