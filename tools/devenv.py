@@ -75,7 +75,12 @@ def main() -> None:
             *folder.glob("csrc/**/*"),
             *(folder / "_build").rglob("*"),
         ]
-        _install_if_changed(name, [*constraints, "--editable", str(folder)], inputs, repr(listed))
+        _install_if_changed(
+            name,
+            [*constraints, "--editable", str(folder)],
+            inputs,
+            repr((listed, os.environ.get("ATTN_BUILD_PIPELINE"))),
+        )
     if options.test:
         inputs = [ROOT / "constraints.txt", ROOT / "requirements-test.txt"]
         _install_if_changed("test-tools", [*constraints, "--requirement", "requirements-test.txt"], inputs)

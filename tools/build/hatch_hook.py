@@ -2,6 +2,8 @@
 
 package: the import package that receives `_images`.
 sources: for each folder of `.cu` files, the targets that can hold it, such as `"csrc/sm90" = ["90a"]`.
+switches: optional. For each environment variable, the folders that a value of 0 leaves out.
+deep_gemm: optional. The folders that need DeepGEMM's headers.
 """
 
 import contextlib
@@ -31,16 +33,30 @@ def _without_traceback() -> Iterator[None]:
 class ImageHook(BuildHookInterface):  # type: ignore[type-arg]
     _staging: tempfile.TemporaryDirectory[str] | None = None
 
+    def _switched_off(self) -> dict[str, list[str]]:
+        switches: dict[str, list[str]] = self.config.get("switches", {})
+        values = {name: os.environ.get(name, "").strip() or "1" for name in switches}
+        for name, value in values.items():
+            if value not in ("0", "1"):
+                raise ValueError(f"{name} is {value!r}; it takes 1 or 0")
+        return {name: folders for name, folders in switches.items() if values[name] == "0"}
+
     def _listed(self) -> dict[archs.Arch, list[str]]:
         """Each listed architecture with its source folders, which may be none."""
+        left_out = {folder for folders in self._switched_off().values() for folder in folders}
+        sources = {folder: targets for folder, targets in self.config["sources"].items() if folder not in left_out}
         return {
-            arch: [folder for folder, targets in self.config["sources"].items() if arch.name in targets]
+            arch: [folder for folder, targets in sources.items() if arch.name in targets]
             for arch in archs.parse(os.environ.get(archs.VARIABLE))
         }
 
+    def _needs_deep_gemm(self) -> bool:
+        return any(folder in self.config.get("deep_gemm", ()) for each in self._listed().values() for folder in each)
+
     def dependencies(self) -> list[str]:
         with _without_traceback():
-            return toolchain.requirements(Path(self.root)) if any(self._listed().values()) else []
+            is_compiled = any(self._listed().values())
+            return toolchain.requirements(Path(self.root), self._needs_deep_gemm()) if is_compiled else []
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         with _without_traceback():
@@ -54,7 +70,8 @@ class ImageHook(BuildHookInterface):  # type: ignore[type-arg]
 
         if plan:
             self._staging = tempfile.TemporaryDirectory()
-            images.write_images(project, package, plan, Path(self._staging.name))
+            tools = toolchain.Toolchain.find(project, self._needs_deep_gemm())
+            images.write_images(project, package, plan, tools, list(self._switched_off()), Path(self._staging.name))
         if editable:
             in_tree = project / "src" / package / "_images"
             shutil.rmtree(in_tree, ignore_errors=True)

@@ -11,7 +11,7 @@ from attn_core import BackendWarning, _images, _verified
 from attn_core._declarations import Call
 from attn_core._device import Device
 from attn_core._resolution import choose, explain_call
-from attn_core.plugin import Evidence
+from attn_core.plugin import Evidence, Support
 
 B200 = Device("cuda", (10, 0), "B200")
 
@@ -83,6 +83,15 @@ def test_a_bad_image_is_reported_and_the_next_tier_serves(build, declare, damage
     declare("portable", priority=1)
     with pytest.warns(BackendWarning, match=message):
         assert choose(explained()).name == "portable"
+
+
+def test_an_older_image_serves_through_ptx_only_what_was_made_for_it(build, declare):
+    build("sm_80+PTX")
+    declare("tuned", images="kernels", priority=2, supports=Support(archs=("sm100",)))
+    declare("portable", images="kernels", priority=1, supports=Support(archs=("sm80", "sm100")))
+    reasons = {each.name: each.reasons for each in explained(pinned="reference").candidates}
+    assert "has no image for sm100 (it has sm_80)" in reasons["tuned"][0]
+    assert reasons["portable"] == ()
 
 
 def test_a_driver_too_old_for_the_image(build, monkeypatch):

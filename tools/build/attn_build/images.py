@@ -50,7 +50,7 @@ def _command(words: Iterable[object]) -> str:
 
 
 def _ninja_file(sources: Sequence[Path], arch: Arch, toolchain: Toolchain) -> str:
-    includes = [f"-I{path}" for path in ("include", *toolchain.includes)]
+    includes = [f"-I{path}" for path in ("include", "third_party", *toolchain.includes)]
     version = "-DATTN_TOOLKIT={}.{}".format(*toolchain.version)  # so that another toolkit at the same path rebuilds
     compiler = _command([toolchain.nvcc, *_FLAGS, version, *arch.gencode, *includes])
     libraries = [*(f"-L{path}" for path in toolchain.library_dirs), "-ltvm_ffi", "--cudart=static", "-Xlinker=-s"]
@@ -73,6 +73,8 @@ def _ninja_file(sources: Sequence[Path], arch: Arch, toolchain: Toolchain) -> st
 def _build_image(project: Path, folders: Sequence[str], arch: Arch, toolchain: Toolchain, work: Path) -> None:
     _mirror(project / "csrc", work / "csrc")
     _mirror(_SHARED / "include", work / "include")
+    if toolchain.deep_gemm:  # alone, since its wheel has a CUTLASS of its own beside it
+        _mirror(toolchain.deep_gemm, work / "third_party" / "deep_gemm")
     sources = sorted(path.relative_to(work) for folder in folders for path in (work / folder).glob("*.cu"))
     (work / "build.ninja").write_text(_ninja_file(sources, arch, toolchain))
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
@@ -83,9 +85,11 @@ def _build_image(project: Path, folders: Sequence[str], arch: Arch, toolchain: T
         )
 
 
-def write_images(project: Path, package: str, plan: Mapping[Arch, Sequence[str]], destination: Path) -> None:
+def write_images(
+    project: Path, package: str, plan: Mapping[Arch, Sequence[str]], toolchain: Toolchain, switched_off: list[str],
+    destination: Path,
+) -> None:  # fmt: skip
     """`plan` gives the source folders of each architecture. `destination` gets images, manifest and licences."""
-    toolchain = Toolchain.find(project)
     destination.mkdir(parents=True, exist_ok=True)
     entries = []
     for arch, folders in plan.items():
@@ -101,5 +105,6 @@ def write_images(project: Path, package: str, plan: Mapping[Arch, Sequence[str]]
         for notice in notices:
             shutil.copyfile(notice, destination / "licenses" / component / notice.name)
     shutil.copyfile(_SHARED / "NOTICE.md", destination / "licenses" / "NOTICE.md")
-    manifest = {"format": MANIFEST_FORMAT, "cuda": "{}.{}".format(*toolchain.version), "images": entries}
+    cuda = "{}.{}".format(*toolchain.version)
+    manifest = {"format": MANIFEST_FORMAT, "cuda": cuda, "images": entries, "switched_off": switched_off}
     (destination / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")

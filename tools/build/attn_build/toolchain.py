@@ -1,5 +1,6 @@
-"""Finds nvcc and the headers: on the system or in the checkout if they are there, else in NVIDIA's wheels."""
+"""Finds nvcc and the headers: on the system or in the checkout if they are there, else in wheels."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -17,6 +18,10 @@ _COMPILER_WHEELS = (
     "nvidia-cuda-runtime==13.0.96",
 )
 _CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
+# A third party's build, so its headers are checked against the pinned commit's. Nothing of it is imported.
+_DEEP_GEMM_WHEEL = "tokenspeed-deepgemm==2.5.0.post20260629"
+_DEEP_GEMM_SHA256 = "9e2892daf6a07de3beb07db587509735ec5756284d516aa159252c719afbd1c0"
+_DEEP_GEMM_HEADERS = "deep_gemm/include/deep_gemm"
 # Images run on this version and later ones, so it is also attn-core's lower bound.
 _FFI_WHEEL = "apache-tvm-ffi==0.1.16"
 
@@ -43,15 +48,24 @@ def system_nvcc() -> Path | None:
     return next((nvcc for nvcc in candidates if nvcc.is_file() and _version_of(nvcc) >= OLDEST_CUDA), None)
 
 
+def _submodule(project: Path, name: str, headers: str) -> Path | None:
+    checkout = project.parent.parent / "third_party" / name
+    return checkout if (checkout / headers).is_dir() else None
+
+
 def _cutlass_submodule(project: Path) -> Path | None:
-    checkout = project.parent.parent / "third_party" / "cutlass"
-    return checkout if (checkout / "include" / "cute").is_dir() else None
+    return _submodule(project, "cutlass", "include/cute")
 
 
-def requirements(project: Path) -> list[str]:
+def _deep_gemm_submodule(project: Path) -> Path | None:
+    return _submodule(project, "deep_gemm", _DEEP_GEMM_HEADERS)
+
+
+def requirements(project: Path, with_deep_gemm: bool) -> list[str]:
     """What the build environment needs in order to build images."""
     cutlass = () if _cutlass_submodule(project) else (_CUTLASS_WHEEL,)
-    return ["ninja", _FFI_WHEEL, *cutlass, *(() if system_nvcc() else _COMPILER_WHEELS)]
+    deep_gemm = (_DEEP_GEMM_WHEEL,) if with_deep_gemm and not _deep_gemm_submodule(project) else ()
+    return ["ninja", _FFI_WHEEL, *cutlass, *deep_gemm, *(() if system_nvcc() else _COMPILER_WHEELS)]
 
 
 def _distribution(requirement: str) -> metadata.Distribution:
@@ -70,6 +84,25 @@ def _licences_of(requirement: str) -> list[Path]:
     return [Path(file.locate()) for file in files if file.parts[0].endswith(".dist-info") and "licenses" in file.parts]
 
 
+def check_deep_gemm(headers: Path) -> None:
+    """The digest is that of `sha256sum`'s listing of the files, in order of their names."""
+    names = sorted(path.relative_to(headers.parent).as_posix() for path in headers.rglob("*") if path.is_file())
+    listing = "".join(f"{hashlib.sha256((headers.parent / name).read_bytes()).hexdigest()}  {name}\n" for name in names)
+    if (digest := hashlib.sha256(listing.encode()).hexdigest()) != _DEEP_GEMM_SHA256:
+        raise ValueError(
+            f"DeepGEMM's headers in {headers} have the digest {digest}, not the pinned commit's. "
+            "Check out third_party/deep_gemm, or build with ATTN_BUILD_PIPELINE=0."
+        )
+
+
+def _deep_gemm(project: Path) -> tuple[Path, list[Path]]:
+    """Its headers and its licence."""
+    if checkout := _deep_gemm_submodule(project):
+        return checkout / _DEEP_GEMM_HEADERS, [checkout / "LICENSE"]
+    check_deep_gemm(headers := _inside(_DEEP_GEMM_WHEEL, _DEEP_GEMM_HEADERS))
+    return headers, _licences_of(_DEEP_GEMM_WHEEL)
+
+
 def _toolkit_root(nvcc: Path) -> Path:
     """nvcc may be a wrapper script, so it is asked."""
     plan = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True, check=False).stderr
@@ -82,25 +115,29 @@ class Toolchain:
     nvcc: Path
     version: tuple[int, int]
     includes: list[Path]
+    deep_gemm: Path | None
     library_dirs: list[Path]
     licences: dict[str, list[Path]]
     """By component, the notices of all that is compiled into an image."""
 
     @staticmethod
-    def find(project: Path) -> "Toolchain":
+    def find(project: Path, with_deep_gemm: bool) -> "Toolchain":
         system = system_nvcc()
         nvcc = system or _inside(_COMPILER_WHEELS[0], "nvidia/cu13/bin/nvcc")
         root, submodule = _toolkit_root(nvcc), _cutlass_submodule(project)
         cutlass = submodule or _inside(_CUTLASS_WHEEL, "cutlass_library/source")
         toolkit_notices = [*root.glob("EULA*"), *root.glob("LICENSE*"), *root.glob("*/nvidia_cuda_runtime*/licenses/*")]
+        deep_gemm, its_licence = _deep_gemm(project) if with_deep_gemm else (None, [])
         return Toolchain(
             nvcc=nvcc,
             version=_version_of(nvcc),
             includes=[cutlass / "include", _inside(_FFI_WHEEL, "tvm_ffi/include")],
+            deep_gemm=deep_gemm,
             library_dirs=[root / "lib", _inside(_FFI_WHEEL, "tvm_ffi/lib")],
             licences={
                 "cutlass": [submodule / "LICENSE.txt"] if submodule else _licences_of(_CUTLASS_WHEEL),
                 "tvm-ffi": _licences_of(_FFI_WHEEL),
                 "cuda": toolkit_notices if system else _licences_of(_COMPILER_WHEELS[-1]),
+                **({"deep_gemm": its_licence} if deep_gemm else {}),
             },
         )

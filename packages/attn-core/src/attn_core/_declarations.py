@@ -109,6 +109,8 @@ class Implementation:
     """Compiles at run time, which ATTN_AOT_ONLY=1 forbids."""
     images: str | None = None
     """The package whose ahead-of-time images it runs."""
+    build_switch: str | None = None
+    """The environment variable with which its kernels can be left out of those images."""
     backward_from: str | None = None
     """Another backend that computes its gradients, and so must accept calls that need them."""
     evidence: Mapping[str, Evidence] = field(default_factory=dict)

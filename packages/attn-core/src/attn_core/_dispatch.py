@@ -50,7 +50,10 @@ def _choose(*description: Any) -> str:
     call = Call(op, _device.query(device), dtype, dims, features, needs_grad)
     pins = {"backend": backend, "use_backend": scope_pin, "ATTN_BACKEND": _settings.pinned_backend()}
     source = next((source for source, name in pins.items() if name is not None), "backend")
-    explanation = _resolution.explain_call(call, pins[source], source)
+    pinned = pins[source]
+    if pinned is not None and source != "backend" and registry().op(op).auxiliary:
+        pinned = pinned if any(each.op == op for each in registry().named(pinned, source)) else None
+    explanation = _resolution.explain_call(call, pinned, source)
     if explaining:
         raise _Explained(explanation)
     implementation = _resolution.choose(explanation)

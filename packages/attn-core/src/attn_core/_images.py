@@ -30,6 +30,8 @@ class Image:
     path: Path
     sha256: str
     cuda_major: int
+    switched_off: tuple[str, ...] = ()
+    """The build switches that left kernels out."""
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -70,9 +72,9 @@ def images_of(package: str) -> list[Image]:
                 f"manifest {manifest} has format {content['format']!r}; this attn-core reads {MANIFEST_FORMAT}; "
                 "upgrade attn-core"
             )
-        cuda_major = int(content["cuda"].split(".")[0])
+        build = int(content["cuda"].split(".")[0]), tuple(content.get("switched_off", ()))
         images = [
-            Image(package, each["target"], each["ptx"], manifest.parent / each["file"], each["sha256"], cuda_major)
+            Image(package, each["target"], each["ptx"], manifest.parent / each["file"], each["sha256"], *build)
             for each in content["images"]
         ]
         for image in images:
@@ -83,17 +85,20 @@ def images_of(package: str) -> list[Image]:
     return images
 
 
+def lacking(package: str, device: Device) -> str:
+    built, wanted = one_of(image.target for image in images_of(package)), ".".join(map(str, device.capability or ()))
+    return (
+        f'{package} has no image for {device.arch} (it has {built}); reinstall it with TORCH_CUDA_ARCH_LIST="{wanted}"'
+    )
+
+
 def find(package: str, device: Device) -> Image:
     """The package's best image for the device, checked against its manifest."""
     if device.capability is None:
         raise ImageError(f"device is {device.arch}; images run on NVIDIA GPUs")
-    built = images_of(package)
-    fitting = [image for image in built if image.runs_on(device.capability)]
+    fitting = [image for image in images_of(package) if image.runs_on(device.capability)]
     if not fitting:
-        raise ImageError(
-            f"{package} has no image for {device.arch} (it has {one_of(image.target for image in built)}); "
-            'reinstall it with TORCH_CUDA_ARCH_LIST="{}.{}"'.format(*device.capability)
-        )
+        raise ImageError(lacking(package, device))
     image = max(fitting, key=lambda image: (image.capability, image.target.endswith("a"), image.target))
     image.check_intact()
     driver = _device.driver_cuda_version()

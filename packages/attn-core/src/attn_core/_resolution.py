@@ -76,6 +76,28 @@ def forbidden(implementation: Implementation) -> bool:
     return _settings.switch("ATTN_AOT_ONLY") and implementation.compiles
 
 
+def is_left_out(implementation: Implementation) -> bool:
+    """Whether its package was built without it, on purpose."""
+    try:
+        built = _images.images_of(implementation.images) if implementation.images else []
+    except _images.ImageError:
+        return False
+    return any(implementation.build_switch in image.switched_off for image in built)
+
+
+def _image_problems(implementation: Implementation, device: Device) -> list[str]:
+    if not (package := implementation.images):
+        return []
+    if is_left_out(implementation):
+        return [f"{package} was built with {implementation.build_switch}=0; reinstall it without that"]
+    image = _images.find(package, device)
+    # Through PTX an image also runs on later GPUs, but it has only the kernels of its own.
+    is_older = device.capability is not None and image.capability[0] < device.capability[0]
+    if is_older and implementation.supports.device_refusals(replace(device, capability=image.capability)):
+        return [_images.lacking(package, device)]
+    return []
+
+
 def installation_problems(implementation: Implementation, device: Device, *, pinned: bool) -> list[str]:
     """What keeps an implementation from running on a device that it supports, each with its remedy."""
     if device.described:
@@ -86,8 +108,7 @@ def installation_problems(implementation: Implementation, device: Device, *, pin
         if importlib.util.find_spec(module) is None
     ]
     try:
-        if implementation.images:
-            _images.find(implementation.images, device)
+        problems += _image_problems(implementation, device)
     except _images.ImageError as error:
         return [*problems, str(error)]
     if implementation.needs_verification and not pinned:

@@ -50,7 +50,8 @@ struct Target {
 
 // kEarly lets a kernel start before the previous one of its stream has ended (9.0 and later). It must then
 // call cudaGridDependencySynchronize() before it touches global memory.
-enum class Start { kInTurn, kEarly };
+// With kTogether all blocks are resident at once, so that they may wait for each other.
+enum class Start { kInTurn, kEarly, kTogether };
 
 template <auto kKernel, int kThreads, int kSharedBytes, Start kStart = Start::kInTurn, class Params>
 void launch(const Target& target, int blocks, const Params& params, int shared_bytes = kSharedBytes) {
@@ -61,10 +62,11 @@ void launch(const Target& target, int blocks, const Params& params, int shared_b
           "raising the shared-memory limit");
     devices_ready |= device_bit;
   }
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute start{kStart == Start::kTogether ? cudaLaunchAttributeCooperative
+                                                       : cudaLaunchAttributeProgrammaticStreamSerialization};
+  (kStart == Start::kTogether ? start.val.cooperative : start.val.programmaticStreamSerializationAllowed) = 1;
   const cudaLaunchConfig_t config{blocks,        kThreads, size_t(shared_bytes),
-                                  target.stream, &early,   kStart == Start::kEarly};
+                                  target.stream, &start,   kStart != Start::kInTurn};
   cudaLaunchKernelEx(&config, kKernel, params);
   check(cudaGetLastError(), "kernel launch");
 }

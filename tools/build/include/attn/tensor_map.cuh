@@ -18,7 +18,8 @@ struct Axis {
 // Describes 16-bit elements, innermost axis first, for loads with the 128-byte swizzle.
 // Elements outside an axis, negative coordinates included, arrive as zeros and are not read.
 template <size_t kRank>
-CUtensorMap tensor_map_16bit(void* base, const Axis (&axes)[kRank]) {
+CUtensorMap tensor_map_16bit(void* base, const Axis (&axes)[kRank],
+                             CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
@@ -38,8 +39,8 @@ CUtensorMap tensor_map_16bit(void* base, const Axis (&axes)[kRank]) {
   CUtensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, base, sizes.data(), byte_strides.data() + 1, box.data(),
-             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     TVM_FFI_THROW(RuntimeError) << "cuTensorMapEncodeTiled failed with CUresult " << status;
   }

@@ -14,6 +14,8 @@ class Race:
     """Ours first, then the peers."""
     error: Callable[[str, Any], float]
     """Given a contender's name and result, the relative L2 error against the fp32 reference."""
+    error_limit: float = 2e-2
+    """A contender with a larger error is not timed."""
     flops: float = 0
     host_time: bool = False
     """Time how long a call keeps the host busy, not the device."""

@@ -8,8 +8,6 @@ import torch
 from attn_core._bench.race import Race
 from attn_core._bench.timing import median_seconds
 
-ERROR_LIMIT = 2e-2
-
 
 @dataclass
 class Entry:
@@ -61,8 +59,8 @@ def _checked(race: Race, name: str, device: torch.device) -> Entry:
         error = race.error(name, result)
     except Exception as exception:
         return Entry(name, failure=f"{type(exception).__name__}: {exception}")
-    if not error <= ERROR_LIMIT:
-        return Entry(name, failure=f"wrong result: relative error {error:.3g}, above {ERROR_LIMIT}")
+    if not error <= race.error_limit:
+        return Entry(name, failure=f"wrong result: relative error {error:.3g}, above {race.error_limit}")
     return Entry(name, error=error, memory=memory)
 
 

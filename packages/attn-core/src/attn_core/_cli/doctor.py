@@ -72,6 +72,8 @@ def _built_images() -> list[str]:
 def _state(implementation: Implementation, device: Device) -> tuple[str, list[str]]:
     if refusals := implementation.supports.device_refusals(device):
         return refusals[0], []
+    if _resolution.is_left_out(implementation):
+        return f"left out by {implementation.build_switch}=0", []
     if problems := _resolution.installation_problems(implementation, device, pinned=False):
         return "has a problem", problems
     if problem := _resolution.load_problem(implementation, device):
@@ -86,7 +88,7 @@ def _backends(devices: list[Device]) -> list[str]:
         lines.append([implementation.op, implementation.name, *(state for state, _ in states)])
         problems += [f"{implementation.name}: {problem}" for _, found in states for problem in found]
     show_table("Backends", [["Op", "Backend", *(f"On {device.arch}" for device in devices)], *lines])
-    return problems
+    return list(dict.fromkeys(problems))
 
 
 def _settings_and_cache() -> list[str]:

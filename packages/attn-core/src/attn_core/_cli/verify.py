@@ -97,7 +97,7 @@ def verify(
         chosen = [each for name in backends for each in registry().named(name)]
     else:
         here = [each for each in registry().implementations if not each.supports.device_refusals(_device.query(device))]
-        allowed = [each for each in here if not _resolution.forbidden(each)]
+        allowed = [each for each in here if not _resolution.forbidden(each) and not _resolution.is_left_out(each)]
         chosen = [each for each in allowed if each.name != REFERENCE] or allowed
     results = [_verify_one(each, device, timeout) for each in chosen]
     if not all(results):

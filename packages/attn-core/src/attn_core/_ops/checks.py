@@ -48,8 +48,11 @@ def check_range(name: str, values: Tensor, low: int, high: int, used: Tensor | b
 
 
 def _span(x: Tensor) -> tuple[int, int]:
+    start = x.data_ptr()
+    if x.is_contiguous():
+        return start, start + x.nbytes
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+    return start, start + (last + 1) * x.element_size()
 
 
 def check_addresses(

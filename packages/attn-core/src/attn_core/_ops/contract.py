@@ -19,6 +19,8 @@ class Op:
     cases: str | None = None
     """A mapping from names to conformance scenarios, as "module:attribute"."""
     differentiable: bool = True
+    auxiliary: bool = False
+    """A step around another op. `use_backend` and ATTN_BACKEND pin it only to a backend that implements it."""
 
     def features_used(self, *used: bool) -> tuple[str, ...]:
         """Takes one flag for each of `features`."""

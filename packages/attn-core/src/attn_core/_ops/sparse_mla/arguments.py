@@ -24,7 +24,7 @@ def check_count(name: str, value: int, lowest: int, bits: int = 31) -> None:
         raise ValueError(f"{name} is {value!r}; it takes an int from {lowest}, below 2**{bits}")
 
 
-def _check_number(name: str, value: float) -> None:
+def check_number(name: str, value: float) -> None:
     if not checks.is_real(value) or not 0 <= value < math.inf:
         raise ValueError(f"{name} is {value!r}; it takes a finite number from 0")
 
@@ -50,7 +50,7 @@ def check_writable(name: str, x: Tensor) -> None:
             )
 
 
-def _check_flags(name: str, flags: Tensor, count: int, device: torch.device) -> None:
+def check_flags(name: str, flags: Tensor, count: int, device: torch.device) -> None:
     checks.check_tensor(name, flags, _INT32, device)
     if flags.numel() < count or not flags.is_contiguous():
         raise ValueError(f"{name} has shape {tuple(flags.shape)}; it takes at least {count} contiguous elements")
@@ -152,7 +152,7 @@ class Arguments:
 
     def q_rope(self, rope: QueryRope) -> tuple[Tensor, Tensor]:
         check_type("q_rope", rope, QueryRope)
-        _check_number("q_rope.eps", rope.eps)
+        check_number("q_rope.eps", rope.eps)
         return self._rotation("q_rope", rope.positions, rope.cos_sin, self.q.shape[2])
 
     def fp8_out(self, fused: Fp8Output) -> tuple[Tensor, Tensor]:
@@ -177,16 +177,16 @@ class Arguments:
         (rows, heads, _), device = self.q.shape, self.q.device
         check_count("signals.rows_per_flag", signals.rows_per_flag, 1)
         check_count("signals.ready_rows", signals.ready_rows, 0)
-        _check_number("signals.timeout", signals.timeout)
+        check_number("signals.timeout", signals.timeout)
         if signals.q_ready is not None:
-            _check_flags("signals.q_ready", signals.q_ready, -(-rows // signals.rows_per_flag), device)
+            check_flags("signals.q_ready", signals.q_ready, -(-rows // signals.rows_per_flag), device)
             if signals.status is None:
                 raise ValueError("signals.status is None; with q_ready it takes one zeroed int32, to report a timeout")
         if signals.status is not None:
             checks.check_tensor("signals.status", signals.status, _INT32, device)
             check_shape("signals.status", signals.status.flatten(), (1,), "one element")
         if signals.o_ready is not None:
-            _check_flags("signals.o_ready", signals.o_ready, 2 * rows, device)
+            check_flags("signals.o_ready", signals.o_ready, 2 * rows, device)
             if heads > _MOST_SIGNALLED_HEADS:
                 raise ValueError(f"q has {heads} heads; signals.o_ready takes up to {_MOST_SIGNALLED_HEADS}")
         return tuple(x if x is None else x.view(-1) for x in (signals.q_ready, signals.o_ready, signals.status))
