@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import release
+from attn_build import toolchain
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="images are built on Linux")
 PLUGINS = ("attn_sparse_mla_v4", "attn_vsa")
@@ -51,10 +52,15 @@ def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
 def test_a_wheel_holds_the_listed_images_and_their_notices(dist, package):
     (path,) = dist.glob(f"{package}-*-py3-none-linux_*.whl")
     with zipfile.ZipFile(path) as wheel:
-        assert [name for name in wheel.namelist() if name.endswith(".so")] == [f"{package}/_images/sm_90a.so"]
+        targets = ["sm_90a"] if package == "attn_vsa" else ["sm_80", "sm_90a"]
+        assert sorted(x for x in wheel.namelist() if x.endswith(".so")) == [
+            f"{package}/_images/{x}.so" for x in targets
+        ]
         image = wheel.read(f"{package}/_images/sm_90a.so")
-        (entry,) = json.loads(wheel.read(f"{package}/_images/manifest.json"))["images"]
+        entry = json.loads(wheel.read(f"{package}/_images/manifest.json"))["images"][-1]
         assert (entry["target"], entry["sha256"]) == ("sm_90a", hashlib.sha256(image).hexdigest())
+        if package != "attn_vsa":
+            assert b"DeepSeek" in wheel.read(f"{package}/_images/licenses/deep_gemm/LICENSE")
         assert b"BSD-3-Clause" in wheel.read(f"{package}/_images/licenses/cutlass/LICENSE.txt")
         assert b"Apache License" in wheel.read(f"{package}/_images/licenses/tvm-ffi/LICENSE")
         assert b"NVIDIA" in wheel.read(f"{package}/_images/licenses/cuda/License.txt")
@@ -79,6 +85,41 @@ def test_a_list_without_a_tuned_target_gives_a_pure_wheel(checkout, run, tmp_pat
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     assert not [name for name in names_in(wheel) if "_images" in name]
     assert "nvidia" not in log
+
+
+CHOOSING_PROGRAM = """
+import torch
+from attn_core import _images, _resolution
+from attn_core._declarations import Call
+from attn_core._device import Device
+hopper = Device("cuda", (9, 0))
+for op, dims in (("sparse_mla", (("d_qk", 512),)), ("fp8_linear", ())):
+    print(_resolution.explain_call(Call(op, hopper, torch.bfloat16, dims), None))
+print("has linear:", hasattr(_images.load("attn_sparse_mla_v4", hopper), "linear"))
+"""
+
+
+@linux_only
+def test_the_pipeline_can_be_left_out(checkout, dist, run, venv, tmp_path):
+    command = sys.executable, "-m", "build", "-w", "-o", tmp_path, "packages/sparse-mla-v4"
+    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;9.0", ATTN_BUILD_PIPELINE="0")
+    assert "deepgemm" not in log
+    venv.install("--no-index", "--find-links", dist, "attn-sparse-mla-v4")
+    whole = venv.run("python", "-c", CHOOSING_PROGRAM)
+    venv.install("--no-index", "--no-deps", "--force-reinstall", *tmp_path.glob("*.whl"))
+    attention_only = venv.run("python", "-c", CHOOSING_PROGRAM)
+    assert all(text in whole for text in ("sparse_mla: mla.sm90", "fp8_linear: v4.sm90", "has linear: True"))
+    for text in ("sparse_mla: mla.sm90", "fp8_linear: reference", "built with ATTN_BUILD_PIPELINE=0", "linear: False"):
+        assert text in attention_only
+    assert "ATTN_BUILD_PIPELINE is 'no'; it takes 1 or 0" in run(
+        *command, cwd=checkout, status=1, ATTN_BUILD_PIPELINE="no"
+    )
+
+
+def test_other_deep_gemm_headers_are_refused(tmp_path):
+    (tmp_path / "other.cuh").write_text("#pragma once")
+    with pytest.raises(ValueError, match="not the pinned commit's"):
+        toolchain.check_deep_gemm(tmp_path)
 
 
 def test_a_malformed_arch_list_stops_the_build(checkout, run, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from attn_core._declarations import Evidence, Implementation
 from attn_core._errors import short_name
+from attn_core._ops.contract import REFERENCE
 from attn_core._registry import registry
 
 README = Path(__file__).resolve().parent.parent / "README.md"
@@ -16,27 +17,30 @@ def _listing(values: Collection[object] | None) -> str:
     return "any" if values is None else ", ".join(short_name(value) for value in values)
 
 
-def _line(implementation: Implementation) -> str:
+def _cells(implementation: Implementation) -> tuple[str, ...]:
     supports, evidence = implementation.supports, implementation.evidence
     groups = {kind: [arch for arch, each in evidence.items() if each is kind] for kind in Evidence}
     devices = "<br>".join(f"{_listing(archs)}: {kind.value}" for kind, archs in groups.items() if archs)
     dims = "<br>".join(f"{name} {_listing(sizes)}" for name, sizes in supports.dims.items())
     backward = f"from `{implementation.backward_from}`" if implementation.backward_from else "yes"
-    cells = [
-        f"`{implementation.op}`",
+    return (
         f"`{implementation.name}`",
         devices or "any",
         _listing(supports.dtypes),
         dims or "any",
         _listing(supports.features),
         backward if supports.backward else "no",
-    ]
-    return f"| {' | '.join(cells)} |\n"
+    )
 
 
 def with_current_table(text: str) -> str:
     header = "| Op | Backend | Devices and evidence | Dtypes | Sizes | Features | Backward |\n" + "|---" * 7 + "|\n"
-    table = header + "".join(_line(each) for op in registry().ops for each in registry().ranked(op))
+    ops: dict[tuple[str, ...], list[str]] = {}  # auxiliary ones share a row where all else is equal
+    for op in registry().ops.values():
+        for each in registry().ranked(op.name):
+            if not op.auxiliary or each.name != REFERENCE:
+                ops.setdefault(("" if op.auxiliary else op.name, *_cells(each)), []).append(f"`{op.name}`")
+    table = header + "".join(f"| {' | '.join([', '.join(names), *cells[1:]])} |\n" for cells, names in ops.items())
     return _SECTION.sub(lambda _: table, text)
 
 

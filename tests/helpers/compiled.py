@@ -21,14 +21,14 @@ def shared_memory_limit(capability):
     return (227 if 90 <= capability < 120 else 99) * 1024
 
 
-def hopper_image(project, folder):
-    """The resource usage of the project's sm_90a image, and each function's machine code."""
+def built_image(project, folder, arch="9.0a"):
+    """The resource usage of the project's image, and each function's machine code."""
     import triton
 
     command = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, project]
-    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": "9.0a"}, check=True)
+    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": arch}, check=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        (image,) = [wheel.extract(name, folder) for name in wheel.namelist() if name.endswith("/_images/sm_90a.so")]
+        (image,) = [wheel.extract(name, folder) for name in wheel.namelist() if name.endswith(".so")]
     cuobjdump = Path(triton.knobs.nvidia.cuobjdump.path)
     usage, code = (
         subprocess.check_output([cuobjdump, option, image], env={"PATH": str(cuobjdump.parent)}, text=True)

@@ -11,7 +11,7 @@ from triton_compiler import compiling_for
 
 from attn_core._conformance.runner import cases_of
 from attn_core._registry import registry
-from attn_sparse_mla_v4._plugin import TRITON
+from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS
 from attn_sparse_mla_v4.backends import schedule
 from attn_sparse_mla_v4.backends.triton_kernels import tuning
 
@@ -27,6 +27,12 @@ def main(capability, calls):
             with compiling_for(capability) as kernels, cut:
                 case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
             launched.append(kernels)
+    logits = replace(TRITON_LOGITS, name="anywhere", supports=replace(TRITON_LOGITS.supports, min_capability=None))
+    registry().implementations.append(logits)
+    for case in (x for x in cases_of(logits) if x.name in ("ranges", "mxfp4_decode") and x.dims["index_heads"] == 64):
+        with compiling_for(capability) as kernels:
+            case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
+        launched.append(kernels)
     print(json.dumps(launched))
 
 

@@ -1,6 +1,7 @@
 """What each gloo rank of test_distributed.py checks against one process. It runs under torchrun."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,11 +9,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from attn_core import KVPool, QueryRope, sparse_mla
-from attn_sparse_mla_v4 import allocate_cache, write_cache
+from attn_sparse_mla_v4 import V4Attention, V4Config, V4State, allocate_cache, write_cache
 from attn_sparse_mla_v4.distributed import sharded_sparse_mla
-from attn_sparse_mla_v4.layer.config import V4Config
-from attn_sparse_mla_v4.layer.module import V4Attention
-from attn_sparse_mla_v4.layer.state import V4State
+from attn_sparse_mla_v4.layer.checkpoint import random_checkpoint
 
 dist.init_process_group("gloo")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -44,18 +43,21 @@ config = V4Config(
     hidden_size=16, heads=12, q_rank=8, o_groups=6, o_rank=4, head_dim=16, rope_dim=4, index_heads=16, index_dim=8,
     index_topk=3, window=4, ratios=(4,),
 )  # fmt: skip
-layers = [V4Attention(config, 0, dtype=torch.float32, group=group) for group in (None, dist.group.WORLD)]
-checkpoint, x = (
-    {name: torch.randn_like(weight) / 3 for name, weight in layers[0].state_dict().items()},
-    torch.randn(40, 16),
-)
-outputs = []
-for layer in layers:
-    layer.load_checkpoint(checkpoint, prefix="")
-    state = V4State(config, sequences=1, pages=1, max_length=40, max_batch=40, quantize=False, dtype=torch.float32)
-    outputs.append(layer(x, state, state.advance({0: 40})))
-torch.testing.assert_close(*outputs)
-assert len(layers[1].attn_sink) == 12 // RANKS
+wide = replace(config, hidden_size=128, heads=6, q_rank=128, o_rank=128, head_dim=512, rope_dim=64, index_dim=128)
+for each, fp8 in ((config, False), (wide, True)):
+    checkpoint, x, outputs = (
+        random_checkpoint(each, 0, torch.device("cpu"), fp8=fp8),
+        torch.randn(40, each.hidden_size),
+        [],
+    )
+    for group in (None, dist.group.WORLD):
+        layer = V4Attention(each, 0, fp8=fp8, dtype=torch.float32, group=group)
+        layer.load_checkpoint(checkpoint)
+        state = V4State(each, sequences=1, pages=1, max_length=40, max_batch=40, quantize=fp8, dtype=torch.float32)
+        state.advance({0: 40})
+        outputs.append(layer(x, state))
+    torch.testing.assert_close(*outputs)
+    assert len(layer.sink) == each.heads // RANKS
 
 print("passed", flush=True)
 dist.barrier()

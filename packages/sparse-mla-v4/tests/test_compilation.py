@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiled import compile_triton, hopper_image
+from compiled import built_image, compile_triton
 
 from attn_sparse_mla_v4._plugin import TRITON
 
@@ -17,17 +17,21 @@ CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), 
 def test_triton_kernels(arch):
     launched = compile_triton(HERE / "compile_triton.py", int(arch.removeprefix("sm")), CALLS)
     kernels = [kernel for call in launched for kernel in call]
-    assert {kernel["name"] for kernel in kernels} == {"attend", "merge", "await_flags"}
+    assert {kernel["name"] for kernel in kernels} == {"attend", "merge", "await_flags", "score_keys"}
     for kernel in kernels:
-        assert kernel["tensor_cores"] == (kernel["name"] == "attend"), kernel
+        assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "score_keys")), kernel
         assert kernel["stack"] == 0, kernel
         assert kernel["shared"] <= 99 * 1024, kernel
 
 
 def test_the_hopper_image(tmp_path):
-    usage, functions = hopper_image(HERE.parent, tmp_path)
+    usage, functions = built_image(HERE.parent, tmp_path)
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
-    assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 3
+    assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 6
+    products = [code for code in functions if re.search("v4_(linear|frontend|root)", code.partition("\n")[0])]
+    assert len(products) == 8
+    # Short of registers, ptxas waits after each instruction, and not after every fourth.
+    assert all(0 < 4 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[QH]GMMA", code)) for code in products)
     wide, narrow = ([code for code in functions if name in code.partition("\n")[0]] for name in ("wide", "narrow"))
     assert len(wide) == len(narrow) == 2
     assert all("USETMAXREG" in code and "HMMA" in code for code in narrow)
@@ -37,3 +41,12 @@ def test_the_hopper_image(tmp_path):
         assert code.count("WARPGROUP.DEPBAR") == 3 < code.count("HGMMA")
         # A role that is taken as divergent loses its uniform registers.
         assert "BRA.DIV" not in code
+
+
+@pytest.mark.parametrize("arch", ["10.0a", "12.0"])
+def test_the_row_and_selection_kernels_on_other_gpus(arch, tmp_path):
+    """The packaging tests build them for 8.0."""
+    usage, functions = built_image(HERE.parent, tmp_path, arch)
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    for name in ("learned_topk", "v4_quantize", "v4_insert_rows", "v4_compress", "v4_combine_indices"):
+        assert any(name in code.partition("\n")[0] for code in functions), name

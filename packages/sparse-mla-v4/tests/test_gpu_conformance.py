@@ -9,13 +9,15 @@ from sanitizer import sanitize
 
 from attn_core._conformance.runner import cases_of, run_case
 from attn_core.testing import conformance_test
-from attn_sparse_mla_v4._plugin import SM90, TRITON
+from attn_sparse_mla_v4._plugin import PLUGIN, SM90, TRITON
 
 pytestmark = pytest.mark.gpu
 SCENARIOS = Path(__file__).with_name("launch_scenarios.py")
+SLOW_OPS = ("index_logits", "fp8_linear", "frontend", "root_fusion")
 
 test_sm90 = conformance_test("mla.sm90")
 test_stages_sm90 = conformance_test("v4.sm90")
+test_stages_triton = conformance_test("v4.triton")
 test_triton = conformance_test("mla.triton")
 
 
@@ -46,6 +48,13 @@ def test_triton_under_compute_sanitizer(cut):
 
 
 @pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    "ops", [*([name] for name in SLOW_OPS), [x.name for x in PLUGIN.ops if x.name not in SLOW_OPS]], ids="-".join
+)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_stages_under_compute_sanitizer(tool):
-    sanitize(tool, "index_logits|learned_topk", SCENARIOS, "v4.sm90", "chosen")
+def test_stages_under_compute_sanitizer(tool, ops):
+    sanitize(tool, "index_logits|learned_topk|v4_", SCENARIOS, "v4.sm90", "chosen", *ops)
+
+
+def test_triton_logits_under_compute_sanitizer():
+    sanitize("memcheck", "^score_keys", SCENARIOS, "v4.triton", "chosen")

@@ -1,18 +1,18 @@
 """The indexer's kernels at size, and inside a program."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from attn_core._conformance.runner import cases_of, run_case
-from attn_core._registry import registry
-from attn_sparse_mla_v4 import index_logits, learned_topk
+from attn_sparse_mla_v4 import index_logits, learned_topk, select_entries, selection_workspace
+from attn_sparse_mla_v4._plugin import PLUGIN
 from attn_sparse_mla_v4.bench.selection import _Logits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 GPU = torch.device("cuda", 0)
-CASES = [
-    case for op in ("index_logits", "learned_topk") for case in cases_of(registry().op(op).reference_implementation())
-]
+CASES = [case for op in PLUGIN.ops for case in cases_of(op.reference_implementation()) if case.dtype == torch.bfloat16]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -29,17 +29,20 @@ def test_topk_at_size_with_many_ties(rows, columns, k):
     assert torch.equal(ours, expected)
 
 
+@pytest.mark.parametrize("mxfp4", [False, True])
 @pytest.mark.parametrize(("requests", "tokens"), [(0, 1500), (40, 1), (40, 2)])
-def test_logits_repeat_bit_for_bit_and_match_the_reference(requests, tokens):
-    workload, evictor = _Logits(requests, tokens, 4096, GPU), torch.empty(2**25, device=GPU)
-    arguments = workload.q, workload.keys, workload.weights
-    first, exact = (index_logits(*arguments, row_ends=workload.ends, backend=name) for name in ("v4.sm90", "reference"))
+def test_logits_repeat_bit_for_bit_and_match_the_reference(requests, tokens, mxfp4):
+    workload, evictor = _Logits(requests, tokens, 4096, GPU, mxfp4=mxfp4), torch.empty(2**25, device=GPU)
+    call = partial(
+        index_logits, workload.q, workload.keys, workload.weights, q_scales=workload.q_scales, row_ends=workload.ends
+    )
+    first, exact = call(backend="v4.sm90"), call(backend="reference")
     seen = exact.isfinite()
     assert torch.equal(first.isfinite(), seen)
     assert (first - exact)[seen].norm() < 1e-3 * exact[seen].norm()
     for _ in range(100):
         evictor.zero_()
-        assert torch.equal(index_logits(*arguments, row_ends=workload.ends), first)
+        assert torch.equal(call(), first)
 
 
 def test_a_cuda_graph_follows_new_context_lengths():
@@ -55,3 +58,13 @@ def test_a_cuda_graph_follows_new_context_lengths():
         logits = index_logits(workload.q, workload.keys, workload.weights, row_ends=workload.ends)
         assert torch.equal(chosen, learned_topk(logits, 512, row_ends=ends, backend="reference"))
     assert (chosen == -1).all()
+
+
+def test_a_million_tokens_of_context_stay_within_the_workspace():
+    workload, keys = _Logits(0, 4096, 2**18, GPU), 2**18
+    last, out = workload.run()[-40:].clone(), torch.empty(4096, 1024, dtype=torch.int32, device=GPU)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    select_entries(workload.q, workload.keys, workload.weights, 1024, row_ends=workload.ends, out=out)
+    assert torch.cuda.max_memory_allocated() - before == selection_workspace(4096, keys) <= 2**28
+    assert torch.equal(out[-40:], learned_topk(last, 1024, row_ends=workload.ends[-40:], backend="reference"))

@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from attn_sparse_mla_v4 import V4Config, V4State
 from attn_sparse_mla_v4.integrations.transformers import _weights
-from attn_sparse_mla_v4.layer.snapshot import load, restore, save, snapshot
-from attn_sparse_mla_v4.layer.state import V4State
+from attn_sparse_mla_v4.layer.snapshot import load_sequence, restore, save_sequence, snapshot
 from attn_sparse_mla_v4.layer.steps import Step
 
 pytest.importorskip("transformers")
@@ -37,12 +37,13 @@ class Layers:
         sizes = {"sequences": 3, "pages": 5, "max_length": TOKENS, "max_batch": 2 * TOKENS, "drafts": 3}
         return V4State(self.config, **{**sizes, **changes}, quantize=self.quantize, dtype=torch.float32)
 
-    def run(self, state, batch, x):
-        return torch.stack([Step(state, layer, batch).run(x, weights) for layer, weights in enumerate(self.weights)], 1)
+    @torch.no_grad()
+    def run(self, state, x):
+        return torch.stack([Step(state, layer, weights).run(x) for layer, weights in enumerate(self.weights)], 1)
 
     def feed(self, state, chunks):
-        batch = state.advance({sequence: len(x) for sequence, x in chunks.items()})
-        return self.run(state, batch, torch.cat(list(chunks.values())))
+        state.advance({sequence: len(x) for sequence, x in chunks.items()})
+        return self.run(state, torch.cat(list(chunks.values())))
 
     def check(self, state, *parts):
         """Each part is a sequence, its text and a number of further tokens."""
@@ -113,10 +114,11 @@ def test_a_decode_batch_serves_later_steps_as_a_graph_would_use_it(layers):
     layers.check(state, (0, 0, 120), (1, 1, 250))
     first = None
     for step in range(12):
-        batch = state.advance({0: 1, 1: 1})
-        first, at = first or batch, ([0, 1], [120 + step, 250 + step])
+        state.advance({0: 1, 1: 1})
+        state._plan = first = first or state._plan
+        at = [0, 1], [120 + step, 250 + step]
         torch.testing.assert_close(
-            layers.run(state, first, layers.texts[at]), torch.stack(layers.expected)[at], rtol=0, atol=1e-4
+            layers.run(state, layers.texts[at]), torch.stack(layers.expected)[at], rtol=0, atol=1e-4
         )
 
 
@@ -148,22 +150,42 @@ def test_bad_input_changes_nothing(layers, act, message):
     state = layers.state(pages=3)
     layers.check(state, (0, 0, 260))
     state.fork(0, 1)
-    before = copy.deepcopy(
-        {name: value for name, value in vars(state).items() if name != "layers" and isinstance(value, list)}
-    )
+
+    def bookkeeping():
+        return copy.deepcopy([x for x in (*vars(state).values(), *vars(state._pages).values()) if isinstance(x, list)])
+
+    before = bookkeeping()
     with pytest.raises(ValueError, match=message):
         act(state)
-    assert {name: vars(state)[name] for name in before} == before
+    assert bookkeeping() == before
     layers.check(state, (1, 0, 40))
 
 
 def test_a_saved_sequence_continues(layers, tmp_path):
     state, other = layers.state(), layers.state(drafts=0)
     layers.check(state, (0, 0, 131))
-    save(state, 0, tmp_path / "one", model="small")
-    load(other, 1, tmp_path / "one", model="small")
+    save_sequence(state, 0, tmp_path / "one", model="small")
+    load_sequence(other, 1, tmp_path / "one", model="small")
     layers.check(other, (1, 0, 100))
     assert [path.name for path in tmp_path.iterdir()] == ["one"]
+
+
+def test_a_snapshot_of_format_1_still_opens(tmp_path):
+    """The file was written by the first release that had snapshots. It must never be replaced."""
+    config = V4Config(hidden_size=8, heads=1, q_rank=8, o_groups=1, index_topk=2, window=4, ratios=(0, 4, 128))
+    state, old = (
+        V4State(config, sequences=1, pages=1, max_length=200, max_batch=9),
+        Path(__file__).with_name("format_1.safetensors"),
+    )
+    load_sequence(state, 0, old, model="fixture")
+    assert state.lengths == [129]
+    stored = safetensors.torch.load_file(old)
+    assert all(x.any() for x in stored.values())
+    torch.testing.assert_close(snapshot(state, 0), stored, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="has the rows 'fp8'; it takes 'fp8, hadamard'"):
+        load_sequence(
+            V4State(config, sequences=1, pages=1, max_length=200, max_batch=9, hadamard=True), 0, old, model="fixture"
+        )
 
 
 def test_a_failed_save_leaves_the_earlier_file(layers, tmp_path, monkeypatch):
@@ -174,7 +196,7 @@ def test_a_failed_save_leaves_the_earlier_file(layers, tmp_path, monkeypatch):
     (tmp_path / "one").write_bytes(b"earlier")
     monkeypatch.setattr(safetensors.torch, "save_file", run_out_of_room)
     with pytest.raises(OSError, match="no room"):
-        save(layers.state(), 0, tmp_path / "one", model="small")
+        save_sequence(layers.state(), 0, tmp_path / "one", model="small")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"one": b"earlier"}
 
 
@@ -201,10 +223,10 @@ def rewritten(path, tensors=dict, **changes):
 def test_a_bad_snapshot_changes_nothing(layers, tmp_path, damage, message):
     state = layers.state()
     layers.check(state, (0, 0, 131))
-    save(state, 0, path := tmp_path / "one", model="small")
+    save_sequence(state, 0, path := tmp_path / "one", model="small")
     damage(path)
     with pytest.raises(ValueError, match=message):
-        load(state, 1, path, model="small")
+        load_sequence(state, 1, path, model="small")
     assert state.lengths == [131, 0, 0]
     layers.check(state, (0, 0, 5), (1, 1, 140))
 
@@ -212,6 +234,6 @@ def test_a_bad_snapshot_changes_nothing(layers, tmp_path, damage, message):
 def test_a_snapshot_does_not_replace_a_sequence_unasked(layers, tmp_path):
     state = layers.state()
     layers.check(state, (0, 0, 3))
-    save(state, 0, tmp_path / "one", model="small")
+    save_sequence(state, 0, tmp_path / "one", model="small")
     with pytest.raises(ValueError, match="sequence is 0, which has 3 tokens; it takes an empty one"):
-        load(state, 0, tmp_path / "one", model="small")
+        load_sequence(state, 0, tmp_path / "one", model="small")

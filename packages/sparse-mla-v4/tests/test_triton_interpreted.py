@@ -10,7 +10,7 @@ from cuts import NARROWEST, WIDEST, forcing
 from attn_core import KVPool, Signals, sparse_mla
 from attn_core._conformance.runner import cases_of, run_case
 from attn_core._registry import registry
-from attn_sparse_mla_v4._plugin import TRITON
+from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -23,13 +23,17 @@ BACKENDS = "attn_sparse_mla_v4.backends"
 INTERPRETED = replace(
     TRITON, name="mla.interpreted", supports=replace(TRITON.supports, min_capability=None, dtypes=(torch.float16,))
 )
+LOGITS = replace(TRITON_LOGITS, name="v4.interpreted", supports=replace(TRITON_LOGITS.supports, min_capability=None))
 AT_BOTH_WIDTHS = ("two_pools", "fp8", "q_rope", "many_rows_fused")
 CASES = [case for case in cases_of(INTERPRETED) if case.dims["d_qk"] == 512 or case.name in AT_BOTH_WIDTHS]
+
+LOGITS_CASES = ("keys_65", "relative", "narrow_out", "pages_of_32", "pages_out_of_range", "no_context")
+CASES += [x for x in cases_of(LOGITS) if x.name.removeprefix("mxfp4_") in LOGITS_CASES and x.dims["index_heads"] == 32]
 
 
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
-    monkeypatch.setattr(registry(), "implementations", [*registry().implementations, INTERPRETED])
+    monkeypatch.setattr(registry(), "implementations", [*registry().implementations, INTERPRETED, LOGITS])
     monkeypatch.setattr(f"{BACKENDS}.triton_kernels.tuning.capability", lambda device: (8, 0))
     monkeypatch.setattr(f"{BACKENDS}.schedule.multiprocessors", lambda device: 4)
     clock = lambda: tl.full([], time.monotonic_ns(), tl.int64)  # noqa: E731

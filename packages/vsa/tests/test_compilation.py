@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiled import compile_triton, hopper_image, shared_memory_limit
+from compiled import built_image, compile_triton, shared_memory_limit
 
 from attn_vsa._plugin import TRITON
 
@@ -35,8 +35,8 @@ def test_other_lists_and_lengths_reuse_the_triton_kernels():
     assert others == [first] * 3
 
 
-def test_the_hopper_image(tmp_path):
-    usage, functions = hopper_image(HERE.parent, tmp_path)
+def test_the_built_image(tmp_path):
+    usage, functions = built_image(HERE.parent, tmp_path)
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     # The waits of one step, times the tile shapes. ptxas waits after every product when it runs out of registers.
     for name, waits in {"forward": 2 * 4, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():

@@ -43,11 +43,6 @@ Pool pool_of(const Tensor& cache, const Tensor& indices, const OptionalTensor& l
   return pool;
 }
 
-Rotation rotation_of(const OptionalTensor& positions, const OptionalTensor& cos_sin) {
-  if (!positions.has_value()) return {};
-  return {data<int64_t>(positions), data<float>(cos_sin), cos_sin.value().size(0), cos_sin.value().stride(0)};
-}
-
 void attend(Tensor q, Tensor cache, Tensor indices, OptionalTensor lengths, OptionalTensor extra_cache,
             OptionalTensor extra_indices, OptionalTensor extra_lengths, OptionalTensor sink, OptionalTensor q_positions,
             OptionalTensor q_cos_sin, OptionalTensor o_positions, OptionalTensor o_cos_sin, OptionalTensor q_ready,

@@ -65,11 +65,16 @@ struct Rotation {
   int64_t table_rows, table_stride;
 
   // The query's cosines and sines; null if it is not rotated.
-  __device__ const float* of(int row) const {
-    const int64_t position = positions ? positions[row] : -1;
+  __device__ const float* of(int row) const { return at(positions ? positions[row] : -1); }
+  __device__ const float* at(int64_t position) const {
     return position >= 0 && position < table_rows ? cos_sin + position * table_stride : nullptr;
   }
 };
+
+inline Rotation rotation_of(const OptionalTensor& positions, const OptionalTensor& cos_sin) {
+  if (!positions.has_value()) return {};
+  return {data<int64_t>(positions), data<float>(cos_sin), cos_sin.value().size(0), cos_sin.value().stride(0)};
+}
 
 struct Signals {
   const int* q_ready;

@@ -1,5 +1,7 @@
 """Allocates paged caches, quantises rows into them, and reads rows back. Nothing here waits for the device."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from attn_core._errors import one_of
 from attn_core._ops import checks
 from attn_core._ops.sparse_mla import layouts
 from attn_core._ops.sparse_mla.arguments import check_count
-from attn_sparse_mla_v4._codecs import CODECS, Codec
+from attn_sparse_mla_v4._codecs import BY_ROW_BYTES, CODECS, Codec
 
 
 def allocate_cache(
@@ -27,46 +29,64 @@ def allocate_cache(
     return padded[:, : page_size * size].unflatten(1, (page_size, 1, size))
 
 
-def _located(cache: Tensor, slots: Tensor) -> tuple[Codec, tuple[Tensor, Tensor], Tensor]:
-    """The cache's codec, views of its data and scales, and which of the flattened slots are in range."""
-    checks.check_tensor("cache", cache, layouts.BYTES, None)
-    by_size = {codec.layout.row_bytes: codec for codec in CODECS.values()}
-    if cache.ndim != 4 or cache.shape[2] != 1 or cache.shape[3] not in by_size:
-        raise ValueError(f"cache has shape {tuple(cache.shape)}; it takes [pages, P, 1, {one_of(by_size)}]")
-    pages, rows, _, size = cache.shape
+def check_pages(name: str, cache: Tensor, sizes: Collection[int] | None) -> None:
+    """`sizes` are those that its last axis may have; None means any."""
+    if cache.ndim != 4 or cache.shape[2] != 1 or (sizes is not None and cache.shape[3] not in sizes):
+        last = "channels" if sizes is None else one_of(sizes)
+        raise ValueError(f"{name} has shape {tuple(cache.shape)}; it takes [pages, P, 1, {last}]")
+    _, rows, _, size = cache.shape
     if not layouts.has_whole_pages(cache):
-        raise ValueError(f"cache has strides {cache.stride()}; it takes {rows * size} or more, then {size}, any and 1")
+        raise ValueError(f"{name} has strides {cache.stride()}; it takes {rows * size} or more, then {size}, any and 1")
+
+
+def _located(cache: Tensor, slots: Tensor) -> tuple[Codec, tuple[Tensor, Tensor]]:
+    """The cache's codec, and views of its data and scales."""
+    checks.check_tensor("cache", cache, layouts.BYTES, None)
+    check_pages("cache", cache, BY_ROW_BYTES)
     checks.check_tensor("slots", slots, (torch.int32, torch.int64), None)
     if slots.device != cache.device:
         raise ValueError(f"slots is on device {slots.device}; it must be on the cache's, {cache.device}")
-    parts = by_size[size].layout.parts(cache.view(torch.uint8)[:, :, 0])
-    return by_size[size], parts, ((slots >= 0) & (slots.long() < pages * rows)).flatten()
+    codec = BY_ROW_BYTES[cache.shape[3]]
+    return codec, codec.layout.parts(cache.view(torch.uint8)[:, :, 0])
+
+
+def _in_range(pages: Tensor, slots: Tensor) -> Tensor:
+    return (slots >= 0) & (slots.long() < pages.shape[0] * pages.shape[1])
+
+
+def scatter(pages: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Into [pages, P, width], of which there is at least one row. A slot out of range writes nothing."""
+    # Dropping rows would wait for the device. So they repeat a valid row's write, or if there is none rewrite slot 0.
+    valid = _in_range(pages, slots)
+    source = torch.arange(len(valid), device=pages.device).where(valid, valid.int().argmax())
+    targets = (slots * valid)[source].long()
+    pages[targets // pages.shape[1], targets % pages.shape[1]] = rows[source].where(valid.any(), pages[0, 0])
+
+
+def gather(pages: Tensor, slots: Tensor) -> Tensor:
+    """From [pages, P, width], of which there is at least one row. A slot out of range gives zeros."""
+    valid = _in_range(pages, slots)
+    targets = (slots * valid).long()
+    return pages[targets // pages.shape[1], targets % pages.shape[1]].masked_fill_(~valid[..., None], 0)
 
 
 @torch.no_grad()
 def write_cache(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     """Quantise `rows`, [*slots.shape, channels], into distinct slots. One out of range, such as -1, writes nothing."""
-    codec, parts, valid = _located(cache, slots)
+    codec, parts = _located(cache, slots)
     checks.check_tensor("rows", rows, checks.FLOATS, None)
     shape = (*slots.shape, codec.layout.channels)
     if tuple(rows.shape) != shape or rows.device != cache.device:
         raise ValueError(f"rows has shape {tuple(rows.shape)}, on {rows.device}; it takes {shape}, on {cache.device}")
-    if not cache.numel() or not slots.numel():
-        return
-    # Dropping rows would wait for the device. So they repeat a valid row's write, or if there is none rewrite slot 0.
-    source = torch.arange(len(valid), device=cache.device).where(valid, valid.int().argmax())
-    targets = (slots.flatten() * valid)[source].long()
-    where = targets // cache.shape[1], targets % cache.shape[1]
-    for part, content in zip(parts, codec.encode(rows.reshape(-1, shape[-1])[source]), strict=True):
-        part[where] = content.where(valid.any(), part[0, 0])
+    if cache.numel() and slots.numel():
+        for part, content in zip(parts, codec.encode(rows.reshape(-1, shape[-1])), strict=True):
+            scatter(part, slots.flatten(), content)
 
 
 def read_cache(cache: Tensor, slots: Tensor) -> Tensor:
     """The rows that the slots stand for, bf16 [*slots.shape, channels]. A slot out of range gives zeros."""
-    codec, (data, scales), valid = _located(cache, slots)
+    codec, parts = _located(cache, slots)
     shape = (*slots.shape, codec.layout.channels)
     if not cache.numel() or not slots.numel():
         return torch.zeros(shape, dtype=torch.bfloat16, device=cache.device)
-    targets = (slots.flatten() * valid).long()
-    where = targets // cache.shape[1], targets % cache.shape[1]
-    return codec.decode(data[where], scales[where]).masked_fill_(~valid[:, None], 0).view(shape)
+    return codec.decode(*(gather(part, slots.flatten()) for part in parts)).view(shape)

@@ -24,7 +24,8 @@ class Codec(NamedTuple):
 
 
 def _bytes(x: Tensor) -> Tensor:
-    return x.contiguous().view(torch.uint8)
+    # Through one axis, since a last one of size 1 may have any stride.
+    return x.contiguous().view(-1).view(torch.uint8).view(len(x), x.shape[1] * x.element_size())
 
 
 def _encode_v4(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,8 +49,8 @@ def _decode_index_fp8(data: Tensor, scales: Tensor) -> Tensor:
     return layouts.from_fp8(data, scales.view(torch.float32)).bfloat16()
 
 
-def _encode_index_mxfp4(rows: Tensor) -> tuple[Tensor, Tensor]:
-    blocks = rows.float().unflatten(1, (4, 32))
+def to_mxfp4(rows: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = rows.float().unflatten(1, (-1, 32))
     exponents = layouts.exponents_for(blocks, _FP4_MAX, _FP4_FLOOR)
     size = (blocks / layouts.scale_of(exponents)[..., None]).abs().clamp(max=_FP4_MAX)
     # The magnitudes 0 to 2 step by 0.5, then come 3, 4 and 6. Rounding a code sends ties to the even one.
@@ -58,8 +59,8 @@ def _encode_index_mxfp4(rows: Tensor) -> tuple[Tensor, Tensor]:
     return codes[:, 0::2] | codes[:, 1::2] << 4, exponents
 
 
-def _decode_index_mxfp4(data: Tensor, scales: Tensor) -> Tensor:
-    codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(-2).unflatten(-1, (4, 32))
+def from_mxfp4(data: Tensor, scales: Tensor) -> Tensor:
+    codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(-2).unflatten(-1, (-1, 32))
     index = (codes & 7).float()
     size = torch.where(index <= 4, index / 2, torch.where(index <= 6, index - 2, _FP4_MAX))
     return (size.where(codes < 8, -size) * layouts.scale_of(scales)[..., None]).flatten(-2).bfloat16()
@@ -69,5 +70,6 @@ CODECS = {
     "v4": Codec(layouts.V4, 576, _encode_v4, partial(layouts.decode, layouts.V4)),
     "v3.2": Codec(layouts.V32, 656, _encode_v32, partial(layouts.decode, layouts.V32)),
     "index-fp8": Codec(Layout(128, 128, 4), 16, _encode_index_fp8, _decode_index_fp8),
-    "index-mxfp4": Codec(Layout(128, 64, 4), 16, _encode_index_mxfp4, _decode_index_mxfp4),
+    "index-mxfp4": Codec(Layout(128, 64, 4), 16, to_mxfp4, from_mxfp4),
 }
+BY_ROW_BYTES = {codec.layout.row_bytes: codec for codec in CODECS.values()}

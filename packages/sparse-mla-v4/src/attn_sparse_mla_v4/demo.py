@@ -1,5 +1,6 @@
-"""One decode step of a DeepSeek-V4 attention layer, over FP8 caches."""
+"""DeepSeek-V4 attention on random content: one decode step of its kernel, and a whole layer."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import torch
@@ -10,9 +11,12 @@ from attn_core._bench.report import duration
 from attn_core._bench.timing import median_seconds
 from attn_core._cli.output import say
 from attn_core._device import default_device
+from attn_sparse_mla_v4 import V4Config
+from attn_sparse_mla_v4.bench.layer_workload import LayerWorkload
 from attn_sparse_mla_v4.bench.workloads import WINDOW, Shape, Workload
 
 _RATIO, _TOPK = 4, 512
+_SMALL = replace(V4Config.flash(), hidden_size=256, heads=8, q_rank=128, o_groups=2, o_rank=128, index_topk=64)
 
 
 def demo(
@@ -37,3 +41,25 @@ def demo(
     say(f"  backend  {selected}, on {where}{' (plain PyTorch, not built for speed)' * (selected == 'reference')}")
     say(f"  time     {duration(seconds)}")
     say(f"  error    {error:.2%} against the reference in fp32 (relative L2)")
+
+
+def layer_demo(
+    prefill: Annotated[int, typer.Option(min=1, help="Tokens of a new sequence.")] = 512,
+    requests: Annotated[int, typer.Option(min=0, help="Other sequences, that each decode one token.")] = 4,
+    context: Annotated[int, typer.Option(min=1, help="Tokens that each of those has behind it.")] = 8192,
+) -> None:
+    """Run a CSA layer with random FP8 weights on one batch that mixes prefill and decode."""
+    device = default_device()
+    config, model = (V4Config.flash(), "V4-Flash") if device.type == "cuda" else (_SMALL, "a small model")
+    workload = LayerWorkload(config, [(0, prefill), *[(context, 1)] * requests], device)
+    kernels = [call for call in workload.calls() if call.func.namespace != "aten"]
+    on_reference = sum("reference" in call.func.name() for call in kernels)
+    error = workload.error(workload.run(), workload.selection())
+    seconds = median_seconds({"step": workload.run}, device, rounds=3, replays=False)["step"]
+
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    say(f"A CSA layer of {model}, with random weights", "bold")
+    say(f"  input    a prefill of {prefill} tokens, and {requests} decode steps after {context}")
+    say(f"  stages   {len(kernels)} calls on {where}, {on_reference} of them on the reference in plain PyTorch")
+    say(f"  time     {duration(seconds)}, without a CUDA graph")
+    say(f"  error    {error:.2%} against the reference on the same selection (relative L2)")

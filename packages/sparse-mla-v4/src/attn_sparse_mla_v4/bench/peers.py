@@ -1,5 +1,6 @@
-"""FlashMLA on our workloads."""
+"""Other libraries, and FlashMLA on our workloads."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from attn_sparse_mla_v4.bench.workloads import Workload
 Peer = Callable[[Workload], Callable[[], Any]]
 
 
-def _prepared(q: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
+def prepared(q: Tensor, positions: Tensor, cos_sin: Tensor) -> Tensor:
     wide = q.float()
     return reference.rotated(wide * (wide.square().mean(2, keepdim=True) + 1e-6).rsqrt(), positions, cos_sin).to(
         q.dtype
@@ -43,16 +44,20 @@ def prepare(library: Any, workload: Workload) -> Callable[[], Any]:
     attend = _attention(library, workload, torch.nn.functional.pad(workload.sink, (0, padding)))
     if not workload.shape.fused:
         return lambda: attend(q)
-    before, after = torch.compile(_prepared, dynamic=False), torch.compile(_quantised, dynamic=False)
+    before, after = torch.compile(prepared, dynamic=False), torch.compile(_quantised, dynamic=False)
     rotation = workload.positions, workload.cos_sin
     return lambda: after(attend(before(q.flatten(0, -3), *rotation).view(q.shape)).flatten(0, -3), *rotation)
 
 
-def flash_mla() -> tuple[dict[str, Peer], str]:
-    """The peer if it is installed, and a note."""
+def find(module: str, name: str) -> tuple[Any, str]:
+    """The library if it is installed, and a note."""
     try:
-        import flash_mla as library
+        library = importlib.import_module(module)
     except Exception as error:
-        return {}, f"Install FlashMLA to compare with it ({type(error).__name__}: {error})."
-    note = f"The peer is FlashMLA {getattr(library, '__version__', 'of an unknown version')}."
-    return {"flashmla": lambda workload: prepare(library, workload)}, note
+        return None, f"Install {name} to compare with it ({type(error).__name__}: {error})."
+    return library, f"The peer is {name} {getattr(library, '__version__', 'of an unknown version')}."
+
+
+def flash_mla() -> tuple[dict[str, Peer], str]:
+    library, note = find("flash_mla", "FlashMLA")
+    return {"flashmla": lambda workload: prepare(library, workload)} if library else {}, note

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from attn_sparse_mla_v4.layer import snapshot
 from attn_sparse_mla_v4.layer.config import CSA, SLIDING, Rope, V4Config
-from attn_sparse_mla_v4.layer.state import PAGE_TOKENS, V4State, check_quantize
-from attn_sparse_mla_v4.layer.steps import CompressorWeights, IndexerWeights, LayerWeights, Step
+from attn_sparse_mla_v4.layer.pages import PAGE_TOKENS
+from attn_sparse_mla_v4.layer.projections import FloatProjections, LayerWeights
+from attn_sparse_mla_v4.layer.state import V4State, check_quantize
+from attn_sparse_mla_v4.layer.steps import Step
 
 __all__ = ["enable_v4"]
 
@@ -67,16 +69,18 @@ def _config(module: Any) -> V4Config:
 
 
 def _weights(module: Any, ratio: int) -> LayerWeights:
-    def compressor(part: Any) -> CompressorWeights:
-        return CompressorWeights(part.kv_proj, part.gate_proj, part.position_bias, part.kv_norm.weight)
-
-    theirs = module.compressor.indexer if ratio == CSA else None
-    indexer = (
-        None if theirs is None else IndexerWeights(compressor(theirs), theirs.q_b_proj, theirs.scorer.weights_proj)
-    )
+    compressors = [module.compressor] if ratio else []
+    compressors += [module.compressor.indexer] if ratio == CSA else []
+    dense = [each for part in compressors for each in (part.kv_proj, part.gate_proj)]
+    dense += [module.compressor.indexer.scorer.weights_proj] if ratio == CSA else []
+    projections = FloatProjections(
+        lambda x: (module.q_a_proj(x), module.kv_proj(x)), module.q_b_proj,
+        lambda latent: module.compressor.indexer.q_b_proj(latent), module.o_a_proj, module.o_b_proj,
+    )  # fmt: skip
     return LayerWeights(
-        module.q_a_proj, module.q_a_norm.weight, module.q_b_proj, module.kv_proj, module.kv_norm.weight, module.sinks,
-        module.o_a_proj, module.o_b_proj, compressor(module.compressor) if ratio else None, indexer,
+        projections, lambda x: [each(x) for each in dense], module.q_a_norm.weight.float(),
+        module.kv_norm.weight.float(), module.sinks.float(),
+        [(part.position_bias.float(), part.kv_norm.weight.float()) for part in compressors],
     )  # fmt: skip
 
 
@@ -160,7 +164,9 @@ def _forward(
     for part in (slice(first, first + step) for first in range(0, tokens, step)):
         if chunks := {row: count for row, count in enumerate(is_real[:, part].sum(1).tolist()) if count}:
             where = is_real[:, part].nonzero().to(x.device).unbind(1)
-            out[:, part][where] = Step(memory.state, 0, memory.state.advance(chunks)).run(x[:, part][where], weights)
+            memory.state.advance(chunks)
+            with torch.no_grad():
+                out[:, part][where] = Step(memory.state, 0, weights).run(x[:, part][where])
 
     if cache is not None:
         names = torch.arange(rows, dtype=torch.float32, device=x.device).view(-1, 1, 1, 1).expand(-1, -1, tokens, -1)

@@ -1,129 +1,144 @@
-"""The layer as a module, with the released checkpoints' names."""
+"""The layer as a module."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from attn_core._errors import short_name
 from attn_core._ops import checks
-from attn_core._ops.sparse_mla import layouts
-from attn_core._ops.sparse_mla.arguments import check_shape
-from attn_sparse_mla_v4.layer.config import CSA, V4Config, groups_in_entry
-from attn_sparse_mla_v4.layer.state import Batch, V4State
-from attn_sparse_mla_v4.layer.steps import CompressorWeights, IndexerWeights, LayerWeights, Step
-
-_SCALE_BLOCK = 128
-# The axis along which a rank holds its share. The indexer is whole on each, since all heads use its selection.
-_SHARDED = {"wq_b.weight": 0, "attn_sink": 0, "wo_a.weight": 0, "wo_b.weight": 1}
-
-
-def _linear(inputs: int, outputs: int, dtype: torch.dtype) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False, dtype=dtype)
-
-
-class _Compressor(nn.Module):
-    def __init__(self, hidden_size: int, ratio: int, channels: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        width = groups_in_entry(ratio) * channels
-        self.wkv, self.wgate = _linear(hidden_size, width, dtype), _linear(hidden_size, width, dtype)
-        self.ape, self.norm = nn.Parameter(torch.zeros(ratio, width)), nn.RMSNorm(channels)
-
-    def weights(self) -> CompressorWeights:
-        return CompressorWeights(self.wkv, self.wgate, self.ape, self.norm.weight)
-
-
-class _Indexer(nn.Module):
-    def __init__(self, config: V4Config, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.compressor = _Compressor(config.hidden_size, CSA, config.index_dim, dtype)
-        self.wq_b = _linear(config.q_rank, config.index_heads * config.index_dim, dtype)
-        self.weights_proj = _linear(config.hidden_size, config.index_heads, dtype)
-
-    def weights(self) -> IndexerWeights:
-        return IndexerWeights(self.compressor.weights(), self.wq_b, self.weights_proj)
+from attn_core._ops.sparse_mla.arguments import check_rows_are_aligned, check_shape
+from attn_core._ops.sparse_mla.options import VALUE_DIM
+from attn_sparse_mla_v4.layer import checkpoint
+from attn_sparse_mla_v4.layer.checkpoint import MATRICES, SHARDED, VECTORS
+from attn_sparse_mla_v4.layer.config import V4Config, check_config
+from attn_sparse_mla_v4.layer.projections import FloatProjections, Fp8Projections, LayerWeights, Projections
+from attn_sparse_mla_v4.layer.state import V4State, check_state
+from attn_sparse_mla_v4.layer.steps import Step, current_plan
+from attn_sparse_mla_v4.stages.quantized import BLOCK, FP8, Quantized
 
 
 class V4Attention(nn.Module):
-    """Layer number `layer` of a model. With a `group`, each rank has some heads, and all return the whole sum."""
+    """One attention layer of a DeepSeek-V4 model, for inference. Its weights are zeros until `load_checkpoint`.
+
+    Args:
+        config: The model's.
+        layer: Its number, which decides whether it is a sliding, a CSA or an HCA layer.
+        fp8: The large projections are FP8 products, as in the released models. Otherwise they are in `dtype`.
+        group: Each of its ranks has some of the heads, and all return the whole sum.
+        dtype: Of the input and output.
+        device: Where the weights are.
+    """
 
     def __init__(
-        self, config: V4Config, layer: int, *, dtype: torch.dtype = torch.bfloat16,
-        group: "dist.ProcessGroup | None" = None,
+        self, config: V4Config, layer: int, *, fp8: bool = True, group: "dist.ProcessGroup | None" = None,
+        dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu",
     ) -> None:  # fmt: skip
         super().__init__()
+        check_config(config, dtype)
         if not checks.is_int(layer) or not 0 <= layer < len(config.ratios):
             raise ValueError(f"layer is {layer!r}; it takes 0 to {len(config.ratios) - 1}")
+        checks.check_flag("fp8", fp8)
+        sizes = config.hidden_size, config.q_rank, config.o_rank, config.index_heads * config.index_dim
+        if fp8 and (config.head_dim != VALUE_DIM or any(size % BLOCK for size in sizes)):
+            raise ValueError(
+                f"fp8 is True, which takes a head_dim of {VALUE_DIM}, and multiples of {BLOCK} as hidden_size, q_rank, "
+                f"o_rank and the indexer's width; the config has {config.head_dim} and {sizes}"
+            )
         self._rank, self._ranks = (0, 1) if group is None else (group.rank(), group.size())
         if config.o_groups % self._ranks:
             raise ValueError(f"group has {self._ranks} ranks; it takes a divisor of the {config.o_groups} o_groups")
-        self.config, self.layer, self._group, ratio = config, layer, group, config.ratios[layer]
-        heads, projected = config.heads // self._ranks, config.o_groups // self._ranks * config.o_rank
-        self.wq_a, self.q_norm = _linear(config.hidden_size, config.q_rank, dtype), nn.RMSNorm(config.q_rank)
-        self.wkv, self.kv_norm = _linear(config.hidden_size, config.head_dim, dtype), nn.RMSNorm(config.head_dim)
-        self.wq_b = _linear(config.q_rank, heads * config.head_dim, dtype)
-        self.attn_sink = nn.Parameter(torch.zeros(heads))
-        self.wo_a = _linear(config.heads // config.o_groups * config.head_dim, projected, dtype)
-        self.wo_b = _linear(projected, config.hidden_size, dtype)
-        self.compressor = _Compressor(config.hidden_size, ratio, config.head_dim, dtype) if ratio else None
-        self.indexer = _Indexer(config, dtype) if ratio == CSA else None
-        self.requires_grad_(False)
+        self.config, self.layer, self._fp8, self._group = config, layer, fp8, group
+        self._shapes = checkpoint.shapes(config, layer)
+
+        # Codes and scales are kept as integers, which a cast of the module leaves alone.
+        zeros = partial(torch.zeros, device=device)
+        for name, parts in self._parts().items():
+            mine = [self._share(part, torch.empty(self._shapes[part], device="meta")) for part in parts]
+            shape = sum(map(len, mine)), *mine[0].shape[1:]
+            if self._is_fp8(name):
+                self.register_buffer(name, zeros(shape, dtype=torch.uint8))
+                self.register_buffer(f"{name}_scales", zeros(shape[0] // BLOCK, shape[1] // BLOCK, dtype=torch.int32))
+            else:
+                self.register_buffer(name, zeros(shape, dtype=dtype if name in MATRICES else torch.float32))
+
+    def _parts(self) -> dict[str, list[str]]:
+        """Each buffer with the checkpoint's tensors that are stacked in it."""
+        every = {name: [f"{part}.weight" for part in parts] for name, parts in MATRICES.items()}
+        every |= {name: [part] for name, part in VECTORS.items()}
+        return {name: mine for name, parts in every.items() if (mine := [x for x in parts if x in self._shapes])}
+
+    def _is_fp8(self, name: str) -> bool:
+        return self._fp8 and name in MATRICES and name != "dense"
+
+    def _share(self, name: str, whole: Tensor) -> Tensor:
+        return whole.chunk(self._ranks, SHARDED[name])[self._rank] if name in SHARDED else whole
 
     def load_checkpoint(self, tensors: Mapping[str, Tensor], prefix: str | None = None) -> None:
-        """Takes this rank's share of a whole checkpoint. An e4m3 weight is widened, with its blocks' scales."""
-        prefix = f"layers.{self.layer}.attn." if prefix is None else prefix
-        loaded = {}
-        for name, parameter in self.state_dict().items():
-            shape, axis = list(parameter.shape), _SHARDED.get(name)
-            if axis is not None:
-                shape[axis] *= self._ranks
-            whole = _widened(tensors, prefix + name, tuple(shape))
-            loaded[name] = whole if axis is None else whole.chunk(self._ranks, axis)[self._rank]
+        """Takes this rank's share of a whole checkpoint with the released names. If it raises, nothing has changed.
+
+        Args:
+            tensors: A matrix is floats, or e4m3 with a `.scale` for each block of 128 x 128. It is converted as needed.
+            prefix: Of this layer's names; by default "layers.N.attn.".
+        """
+        prefix, loaded = f"layers.{self.layer}.attn." if prefix is None else prefix, {}
+        for name, parts in self._parts().items():
+            convert = checkpoint.as_fp8 if self._is_fp8(name) else checkpoint.as_floats
+            converted = [convert(checkpoint.read(tensors, prefix + part, self._shapes[part])) for part in parts]
+            for key, pieces in zip((name, f"{name}_scales"), zip(*converted, strict=True), strict=False):
+                loaded[key] = torch.cat([self._share(*each) for each in zip(parts, pieces, strict=True)])
         self.load_state_dict(loaded)
 
-    def forward(self, x: Tensor, state: V4State, batch: Batch) -> Tensor:
-        """x is [T, hidden_size]: the tokens of `batch = state.advance(...)`, after the layer's input norm."""
+    def forward(self, x: Tensor, state: V4State) -> Tensor:
+        """x is [T, hidden_size]: the tokens of the latest `state.advance`, after the layer's input norm."""
+        check_state(state)
         if state.config != self.config:
             raise ValueError(f"state is of {state.config}; it takes one of the layer's {self.config}")
-        checks.check_tensor("x", x, (state.dtype,), None)
-        check_shape("x", x, (len(batch.positions), self.config.hidden_size), "a row for each token of the batch")
-        weight = self.wq_a.weight
-        if x.dtype != weight.dtype or not x.device == weight.device == batch.positions.device:
-            raise ValueError(
-                f"x is {short_name(x.dtype)} on {x.device}; it must match the layer, {short_name(weight.dtype)} on "
-                f"{weight.device}, and the state, on {batch.positions.device}"
-            )
-        weights = LayerWeights(
-            self.wq_a, self.q_norm.weight, self.wq_b, self.wkv, self.kv_norm.weight, self.attn_sink, self._by_group,
-            self.wo_b, self.compressor.weights() if self.compressor else None,
-            self.indexer.weights() if self.indexer else None,
-        )  # fmt: skip
-        out = Step(state, self.layer, batch).run(x, weights)
+        positions = current_plan(state).positions
+        checks.check_tensor("x", x, (state._dtype,), None)
+        check_shape("x", x, (len(positions), self.config.hidden_size), "a row for each token of the step")
+        check_rows_are_aligned("x", x)
+        for weight in (self.get_buffer(name) for name in MATRICES if name in self._buffers):
+            if (
+                weight.is_floating_point() and weight.dtype != x.dtype
+            ) or not x.device == weight.device == positions.device:
+                raise ValueError(
+                    f"x is {short_name(x.dtype)} on {x.device}; it must match the layer, {short_name(weight.dtype)} on "
+                    f"{weight.device}, and the state, on {positions.device}"
+                )
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            out = Step(state, self.layer, self._weights()).run(x)
         if self._group is not None:
             dist.all_reduce(out, group=self._group)
         return out
 
+    def _weights(self) -> LayerWeights:
+        q_gain, kv_gain, sink, *rest = (self.get_buffer(name).float() for name in VECTORS if name in self._buffers)
+        compressors = list(zip(rest[::2], rest[1::2], strict=True))
+        has_root = self._fp8 and len(compressors) == 2 and self.config.index_heads % 8 == 0
+        root = (self._quantized("wq_a_and_wkv"), self.get_buffer("dense")) if has_root else None
+        return LayerWeights(
+            self._projections(), partial(self._split, "dense"), q_gain, kv_gain, sink, compressors, root
+        )
+
+    def _projections(self) -> Projections:
+        if self._fp8:
+            return Fp8Projections(self._quantized)
+        wq_b, index_wq_b, wo_b = (partial(self._linear, name) for name in ("wq_b", "index_wq_b", "wo_b"))
+        return FloatProjections(partial(self._split, "wq_a_and_wkv"), wq_b, index_wq_b, self._by_group, wo_b)
+
+    def _quantized(self, name: str) -> Quantized:
+        return Quantized(self.get_buffer(name).view(FP8), self.get_buffer(f"{name}_scales").view(torch.float32))
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        return linear(x, self.get_buffer(name))
+
+    def _split(self, name: str, x: Tensor) -> tuple[Tensor, ...]:
+        parts = (f"{part}.weight" for part in MATRICES[name])
+        return self._linear(name, x).split([self._shapes[part][0] for part in parts if part in self._shapes], dim=1)
+
     def _by_group(self, x: Tensor) -> Tensor:
-        return torch.einsum("tgc,grc->tgr", x, self.wo_a.weight.unflatten(0, (x.shape[1], -1)))
-
-
-def _widened(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
-    def taken(name: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...]) -> Tensor:
-        if name not in tensors:
-            raise ValueError(f"tensors has no {name!r}; it takes one of shape {shape}")
-        checks.check_tensor(f"tensors[{name!r}]", tensor := tensors[name], dtypes, None)
-        check_shape(f"tensors[{name!r}]", tensor, shape, "that of the config")
-        return tensor
-
-    weight = taken(name, (*checks.FLOATS, *[torch.float8_e4m3fn] * name.endswith(".weight") * (len(shape) == 2)), shape)
-    if weight.dtype != torch.float8_e4m3fn:
-        return weight
-    blocks = tuple(-(-size // _SCALE_BLOCK) for size in shape)
-    scales = taken(name.removesuffix("weight") + "scale", (torch.float8_e8m0fnu, torch.uint8, torch.float32), blocks)
-    if scales.dtype != torch.float32:
-        scales = layouts.scale_of(scales.view(torch.uint8))
-    return (
-        weight.float()
-        * scales.repeat_interleave(_SCALE_BLOCK, 0).repeat_interleave(_SCALE_BLOCK, 1)[: shape[0], : shape[1]]
-    )
+        return torch.einsum("tgc,grc->tgr", x, self.get_buffer("wo_a").unflatten(0, (x.shape[1], -1)))

@@ -14,25 +14,27 @@ from torch import Tensor
 from attn_core._errors import short_name
 from attn_sparse_mla_v4.layer.config import groups_in_entry
 from attn_sparse_mla_v4.layer.rows import Rows
-from attn_sparse_mla_v4.layer.state import V4State
+from attn_sparse_mla_v4.layer.state import V4State, check_state
 
 _FORMAT_KEY, _FORMAT = "attn_v4_state", "1"
 
 
 def _places(state: V4State, sequence: int, length: int) -> Iterator[tuple[str, Rows, Tensor]]:
     """Each part's name, and where its rows are."""
+    device = state._memory.block_table.device
 
     def latest(ring: Rows, count: int) -> tuple[Rows, Tensor]:
-        positions = torch.arange(max(0, length - count), length, device=state.device)
+        positions = torch.arange(max(0, length - count), length, device=device)
         return ring, sequence * ring.page_size + positions % ring.page_size
 
-    for number, layer in enumerate(state.layers):
+    for number, layer in enumerate(state._memory.layers):
         yield f"{number}.window", *latest(layer.window, state.config.window - 1)
         for name, compressed in zip(("compressor", "indexer"), layer.compressed, strict=False):
             unfinished = length % layer.ratio + (groups_in_entry(layer.ratio) - 1) * layer.ratio
             yield f"{number}.{name}.tail", *latest(compressed.tail, unfinished)
-            entries = torch.arange(length // layer.ratio, device=state.device)
-            slots = state.entry_slots(torch.full_like(entries, sequence), entries, compressed.entries)
+            slots = state._pages.slots(sequence, torch.arange(length // layer.ratio, device="cpu"), layer.ratio).to(
+                device
+            )
             yield f"{number}.{name}.entries", compressed.entries, slots
 
 
@@ -42,21 +44,27 @@ def snapshot(state: V4State, sequence: int) -> dict[str, Tensor]:
 
 def restore(state: V4State, sequence: int, length: int, tensors: Mapping[str, Tensor]) -> None:
     """Into an empty sequence of a state of the same model."""
-    state.extend({sequence: length}, revocable=0)
+    state._extend({sequence: length}, revocable=0)
     for name, rows, slots in _places(state, sequence, length):
-        rows.store(slots, tensors[name].to(state.device))
+        rows.store(slots, tensors[name].to(slots.device))
 
 
 def _identity(state: V4State, model: str) -> dict[str, str]:
     if not isinstance(model, str):
         raise TypeError(f"model is {model!r}; it takes a string that names the weights")
     config = json.dumps(dataclasses.asdict(state.config), sort_keys=True)
-    return {"model": model, "config": config, "rows": "fp8" if state.quantize else short_name(state.dtype)}
+    kinds = [
+        "fp8" if state._quantize else short_name(state._dtype),
+        *["mxfp4"] * state._mxfp4,
+        *["hadamard"] * state._hadamard,
+    ]
+    return {"model": model, "config": config, "rows": ", ".join(kinds)}
 
 
-def save(state: V4State, sequence: int, path: str | os.PathLike[str], *, model: str) -> None:
+def save_sequence(state: V4State, sequence: int, path: str | os.PathLike[str], *, model: str) -> None:
     """Writes a safetensors file, whole or not at all. `model` names the weights, which the state cannot tell apart."""
-    state.check_sequence("sequence", sequence)
+    check_state(state)
+    state._check_sequence("sequence", sequence)
     metadata = {_FORMAT_KEY: _FORMAT, "length": str(state.lengths[sequence]), **_identity(state, model)}
     partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -68,9 +76,10 @@ def save(state: V4State, sequence: int, path: str | os.PathLike[str], *, model: 
         partial.unlink(missing_ok=True)
 
 
-def load(state: V4State, sequence: int, path: str | os.PathLike[str], *, model: str) -> None:
+def load_sequence(state: V4State, sequence: int, path: str | os.PathLike[str], *, model: str) -> None:
     """Into an empty sequence. If it raises, nothing has changed."""
-    state.check_sequence("sequence", sequence)
+    check_state(state)
+    state._check_sequence("sequence", sequence)
     if state.lengths[sequence]:
         raise ValueError(f"sequence is {sequence}, which has {state.lengths[sequence]} tokens; it takes an empty one")
     try:

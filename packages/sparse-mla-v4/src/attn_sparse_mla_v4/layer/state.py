@@ -4,53 +4,20 @@ Everything is addressed by position. Window keys and the compressors' inputs lie
 room for `drafts` more tokens than are needed, so a rollback is only a shorter length. Entries lie in shared pages.
 """
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from attn_core._ops import checks
 from attn_core._ops.sparse_mla.arguments import check_count
-from attn_sparse_mla_v4.layer.config import CSA, V4Config, groups_in_entry
+from attn_sparse_mla_v4.layer.config import CSA, V4Config, check_config, groups_in_entry
+from attn_sparse_mla_v4.layer.pages import PAGE_TOKENS, Pages
+from attn_sparse_mla_v4.layer.plan import Plan, Planner
 from attn_sparse_mla_v4.layer.rows import Rows
 
-PAGE_TOKENS = 256
 
-
-@dataclass(frozen=True)
-class Batch:
-    """The tokens of one step, packed. Each tensor is int64, with an element for each token."""
-
-    positions: Tensor
-    sequences: Tensor
-    chunk_starts: Tensor
-    """The positions that the token's chunk spans."""
-    chunk_ends: Tensor
-    counts: tuple[int, ...]
-    """The tokens of each chunk."""
-    longest: int
-    """No sequence is longer."""
-    closing: Mapping[int, Tensor]
-    """By ratio, the tokens that may complete an entry."""
-
-    def runs(self) -> Iterator[tuple[slice, int]]:
-        """The tokens of consecutive chunks that are equally long, and that length."""
-        first = 0
-        for count, chunks in itertools.groupby(self.counts):
-            last = first + count * len(list(chunks))
-            yield slice(first, last), count
-            first = last
-
-    def ring_slots(self, ring: Rows) -> Tensor:
-        """Where each token is kept; -1 if a later one of its chunk takes that place."""
-        size = ring.page_size
-        return (self.sequences * size + self.positions % size).where(self.positions >= self.chunk_ends - size, -1)
-
-
-@dataclass(frozen=True)
-class Compressed:
+class Compressed(NamedTuple):
     """One compressor's state."""
 
     tail: Rows
@@ -58,8 +25,7 @@ class Compressed:
     entries: Rows
 
 
-@dataclass(frozen=True)
-class LayerState:
+class LayerState(NamedTuple):
     ratio: int
     window: Rows
     """The sequences' rings, and then room for a batch's own keys."""
@@ -67,154 +33,157 @@ class LayerState:
     """For attention if the layer has entries, and then for the indexer if it has one."""
 
 
+class Memory:
+    """A state's tensors."""
+
+    def __init__(
+        self, config: V4Config, sequences: int, pages: int, max_length: int, max_batch: int, drafts: int,
+        kinds: tuple[str, str] | tuple[torch.dtype, torch.dtype], device: torch.device,
+    ) -> None:  # fmt: skip
+        def compressed(ratio: int, channels: int, kind: str | torch.dtype) -> Compressed:
+            groups = groups_in_entry(ratio)
+            tail = Rows(sequences, groups * ratio + drafts, 2 * groups * channels, torch.float32, device)
+            return Compressed(tail, Rows(pages, PAGE_TOKENS // ratio, channels, kind, device))
+
+        def layer(ratio: int) -> LayerState:
+            ring = config.window + drafts
+            window = Rows(sequences + -(-max_batch // ring), ring, config.head_dim, kinds[0], device)
+            parts = [(config.head_dim, kinds[0])] * bool(ratio) + [(config.index_dim, kinds[1])] * (ratio == CSA)
+            return LayerState(ratio, window, tuple(compressed(ratio, *part) for part in parts))
+
+        self.layers = [layer(ratio) for ratio in config.ratios]
+        self.block_table = torch.zeros(sequences, -(-max_length // PAGE_TOKENS), dtype=torch.int32, device=device)
+        # As a block table: every position of a sequence is in its one page.
+        self.ring_table = torch.arange(sequences, dtype=torch.int32, device=device)[:, None].expand(-1, max_length)
+        self.all_entries = torch.arange(max_length // CSA, dtype=torch.int32, device=device)
+        ropes = {config.rope(ratio) for ratio in config.ratios}
+        self.cos_sin = {rope: rope.cos_sin(max_length, config.rope_dim, device) for rope in ropes}
+
+
 class V4State:
-    """The caches of all layers, for a fixed number of sequences. A method that raises has changed nothing."""
+    """The caches of all layers, for a fixed number of sequences. A method that raises has changed nothing.
+
+    Args:
+        config: The model's.
+        sequences: They are numbered from 0, and start empty.
+        pages: All sequences draw on these. A page holds the entries of 256 tokens.
+        max_length: The most tokens of one sequence.
+        max_batch: The most tokens of one step.
+        drafts: So many tokens can be rolled back.
+        quantize: Keys and entries are kept in FP8. Otherwise they stay in `dtype`.
+        mxfp4: With `quantize`, the indexer's queries and keys are MXFP4.
+        hadamard: With `quantize`, those two first go through the Walsh-Hadamard transform.
+        dtype: Of the layers' input.
+        device: Where the caches are.
+    """
 
     def __init__(
         self, config: V4Config, *, sequences: int, pages: int, max_length: int, max_batch: int, drafts: int = 0,
-        quantize: bool = True, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu",
+        quantize: bool = True, mxfp4: bool = False, hadamard: bool = False, dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str = "cpu",
     ) -> None:  # fmt: skip
-        for name, count in {
-            "sequences": sequences,
-            "pages": pages,
-            "max_length": max_length,
-            "max_batch": max_batch,
-        }.items():
+        check_config(config, dtype)
+        sizes = {"sequences": sequences, "pages": pages, "max_length": max_length, "max_batch": max_batch}
+        for name, count in sizes.items():
             check_count(name, count, 1)
         check_count("drafts", drafts, 0)
         check_quantize(config, quantize)
-        self.config, self.quantize, self.dtype, self.device = config, quantize, dtype, torch.device(device)
-        self.max_length, self.max_batch, self.drafts = max_length, max_batch, drafts
-        self.lengths = [0] * sequences
+        for name, flag in (("mxfp4", mxfp4), ("hadamard", hadamard)):
+            checks.check_flag(name, flag)
+            if flag and not quantize:
+                raise ValueError(f"{name} is True, which takes quantize=True")
+        self.config, self.max_length, self.max_batch = config, max_length, max_batch
+        self._drafts, self._quantize, self._mxfp4, self._hadamard, self._dtype = (
+            drafts,
+            quantize,
+            mxfp4,
+            hadamard,
+            dtype,
+        )
+        self._pages = Pages(sequences, pages, max_length)
         self._floors = [0] * sequences  # the shortest length to which each can be rolled back
-        self._pages: list[list[int]] = [[] for _ in range(sequences)]
-        self._users, self._free = [0] * pages, list(reversed(range(pages)))
-        self.block_table = torch.zeros(sequences, -(-max_length // PAGE_TOKENS), dtype=torch.int32, device=device)
-        # A captured graph goes on reading these addresses.
-        self._tokens = torch.zeros(4, max_batch, dtype=torch.int64, device=device)
-        self._token_numbers = torch.arange(max_batch, device=device)
-        ropes = {config.rope(ratio) for ratio in config.ratios}
-        self.cos_sin = {rope: rope.cos_sin(max_length, config.rope_dim, self.device) for rope in ropes}
-        self.layers = [self._layer_state(ratio) for ratio in config.ratios]
+        kinds = ("v4", "index-mxfp4" if mxfp4 else "index-fp8") if quantize else (dtype, dtype)
+        self._memory = Memory(config, sequences, pages, max_length, max_batch, drafts, kinds, torch.device(device))
+        self._planner = Planner(
+            config, self._pages, self._memory.block_table, max_length=max_length, max_batch=max_batch, drafts=drafts,
+            quantize=quantize,
+        )  # fmt: skip
+        self._plan: Plan | None = None
 
-    def _layer_state(self, ratio: int) -> LayerState:
-        config, sequences, groups = self.config, len(self.lengths), groups_in_entry(ratio)
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens of each sequence."""
+        return list(self._pages.lengths)
 
-        def rows(pages: int, page_size: int, channels: int, layout: str) -> Rows:
-            return Rows(pages, page_size, channels, layout if self.quantize else self.dtype, self.device)
+    @property
+    def free_pages(self) -> int:
+        return self._pages.free
 
-        def compressed(channels: int, layout: str) -> Compressed:
-            tail = Rows(sequences, groups * ratio + self.drafts, 2 * groups * channels, torch.float32, self.device)
-            return Compressed(tail, rows(len(self._users), PAGE_TOKENS // ratio, channels, layout))
+    def advance(self, chunks: Mapping[int, int]) -> None:
+        """Adds so many tokens to each sequence. Every layer must then be called once with them, packed in this order.
 
-        ring = config.window + self.drafts
-        window = rows(sequences + -(-self.max_batch // ring), ring, config.head_dim, "v4")
-        kinds = [(config.head_dim, "v4")] * bool(ratio) + [(config.index_dim, "index-fp8")] * (ratio == CSA)
-        return LayerState(ratio, window, tuple(compressed(*kind) for kind in kinds))
-
-    def check_sequence(self, name: str, sequence: int) -> None:
-        if not checks.is_int(sequence) or not 0 <= sequence < len(self.lengths):
-            raise ValueError(f"{name} is {sequence!r}; it takes 0 to {len(self.lengths) - 1}")
-
-    def entry_slots(self, sequences: Tensor, entries: Tensor, rows: Rows) -> Tensor:
-        """An entry of -1 gives -1."""
-        pages = self.block_table[sequences, entries.clamp(min=0) // rows.page_size]
-        return (pages * rows.page_size + entries % rows.page_size).where(entries >= 0, -1)
-
-    def advance(self, chunks: Mapping[int, int]) -> Batch:
-        """Adds so many tokens to each sequence. Every layer must then be called with them, packed in this order.
-
-        A batch lasts until the next one. One whose chunks have at most `drafts + 1` tokens can be captured in a
-        CUDA graph, which then serves every later batch with the same counts.
+        If no chunk has more than `drafts + 1` tokens, those calls can be captured in a CUDA graph. It then serves
+        every later step with the same counts.
         """
+        if not isinstance(chunks, Mapping):
+            raise TypeError(f"chunks has type {type(chunks).__name__}; it takes a mapping from sequences to counts")
         for sequence, count in chunks.items():
-            self.check_sequence("a sequence of chunks", sequence)
+            self._check_sequence("a sequence of chunks", sequence)
             check_count(f"chunks[{sequence}]", count, 1)
         if not 0 < (total := sum(chunks.values())) <= self.max_batch:
             raise ValueError(f"chunks has {total} tokens; it takes 1 to max_batch, {self.max_batch}")
-        spans = {
-            sequence: (self.lengths[sequence], self.lengths[sequence] + count) for sequence, count in chunks.items()
-        }
-        self.extend({sequence: end for sequence, (_, end) in spans.items()}, self.drafts)
+        lengths = self._pages.lengths
+        spans = {sequence: (lengths[sequence], lengths[sequence] + count) for sequence, count in chunks.items()}
+        self._extend({sequence: end for sequence, (_, end) in spans.items()}, self._drafts)
+        self._plan = self._planner.plan(spans)
 
-        counts = torch.tensor(list(chunks.values()))
-        by_chunk = torch.tensor([(sequence, *span) for sequence, span in spans.items()])
-        positions = torch.cat([torch.arange(*span) for span in spans.values()])
-        tokens = self._tokens[:, :total].copy_(torch.cat([positions[None], by_chunk.repeat_interleave(counts, 0).T]))
-        ratios = set(filter(None, self.config.ratios))
-        if max(chunks.values()) <= self.drafts + 1:
-            longest, closing = self.max_length, dict.fromkeys(ratios, self._token_numbers[:total])
-        else:
-            longest = max(end for _, end in spans.values())
-            closing = {ratio: ((positions + 1) % ratio == 0).nonzero()[:, 0].to(self.device) for ratio in ratios}
-        return Batch(tokens[0], tokens[1], tokens[2], tokens[3], tuple(chunks.values()), longest, closing)
+    def roll_back(self, sequence: int, length: int) -> None:
+        """Forgets the tokens from `length` on: up to `drafts` before the furthest that it has reached, or all."""
+        self._check_sequence("sequence", sequence)
+        lowest, highest = self._floors[sequence], self._pages.lengths[sequence]
+        if not checks.is_int(length) or not (length == 0 or lowest <= length <= highest):
+            raise ValueError(f"length is {length!r}; sequence {sequence} takes 0, or {lowest} to {highest}")
+        self._pages.shrink(sequence, length)
+        self._floors[sequence], self._plan = min(lowest, length), None
 
-    def extend(self, lengths: Mapping[int, int], revocable: int) -> None:
-        """Gives sequences pages of their own for their new tokens, of which the last `revocable` can be rolled back."""
-        needed, users = 0, dict[int, int]()
+    def fork(self, source: int, target: int) -> None:
+        """Replaces `target` by a continuation of `source`. They share the entries' pages until one writes to them."""
+        self._check_sequence("source", source)
+        self._check_sequence("target", target)
+        if source == target:
+            return
+        self._pages.share(source, target)
+        self._floors[target], self._plan = self._floors[source], None
+        self._memory.block_table[target] = self._memory.block_table[source]
+        for layer in self._memory.layers:
+            for ring in (layer.window, *(each.tail for each in layer.compressed)):
+                ring.cache[target] = ring.cache[source]
+
+    def _check_sequence(self, name: str, sequence: int) -> None:
+        if not checks.is_int(sequence) or not 0 <= sequence < len(self._floors):
+            raise ValueError(f"{name} is {sequence!r}; it takes 0 to {len(self._floors) - 1}")
+
+    def _extend(self, lengths: Mapping[int, int], revocable: int) -> None:
+        """Makes room for new tokens, of which the last `revocable` can be rolled back."""
         for sequence, length in lengths.items():
             if length > self.max_length:
                 raise ValueError(
                     f"sequence {sequence} would have {length} tokens; "
                     f"the rope table ends at max_length, {self.max_length}"
                 )
-            needed += -(-length // PAGE_TOKENS) - len(self._pages[sequence])
-            if self.lengths[sequence] % PAGE_TOKENS:
-                last = self._pages[sequence][-1]
-                users[last] = users.get(last, self._users[last]) - 1
-                needed += users[last] > 0
-        if needed > len(self._free):
-            raise ValueError(f"the page pool is full: {needed} more pages are needed, and {len(self._free)} are free")
-
+        changed, copies = self._pages.grow(lengths)
+        for source, target in copies:
+            for compressed in (each for layer in self._memory.layers for each in layer.compressed):
+                compressed.entries.cache[target] = compressed.entries.cache[source]
+        if changed:
+            self._memory.block_table[changed] = self._pages.table[changed].to(self._memory.block_table.device)
         for sequence, length in lengths.items():
-            pages, before = self._pages[sequence], list(self._pages[sequence])
-            if self.lengths[sequence] % PAGE_TOKENS and self._users[pages[-1]] > 1:
-                pages[-1] = self._own_copy(pages[-1])
-            pages += [self._take_page() for _ in range(len(pages), -(-length // PAGE_TOKENS))]
-            if pages != before:
-                self.block_table[sequence, : len(pages)] = torch.tensor(pages, dtype=torch.int32)
-            self.lengths[sequence], self._floors[sequence] = length, max(self._floors[sequence], length - revocable)
+            self._floors[sequence] = max(self._floors[sequence], length - revocable)
 
-    def _take_page(self) -> int:
-        page = self._free.pop()
-        self._users[page] = 1
-        return page
 
-    def _own_copy(self, shared: int) -> int:
-        self._users[shared] -= 1
-        page = self._take_page()
-        for compressed in (each for layer in self.layers for each in layer.compressed):
-            compressed.entries.cache[page] = compressed.entries.cache[shared]
-        return page
-
-    def roll_back(self, sequence: int, length: int) -> None:
-        """Forgets the tokens from `length` on: up to `drafts` before the furthest that it has reached, or all."""
-        self.check_sequence("sequence", sequence)
-        lowest, highest = self._floors[sequence], self.lengths[sequence]
-        if not checks.is_int(length) or not (length == 0 or lowest <= length <= highest):
-            raise ValueError(f"length is {length!r}; sequence {sequence} takes 0, or {lowest} to {highest}")
-        while len(self._pages[sequence]) > -(-length // PAGE_TOKENS):
-            page = self._pages[sequence].pop()
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free.append(page)
-        self.lengths[sequence], self._floors[sequence] = length, min(lowest, length)
-
-    def fork(self, source: int, target: int) -> None:
-        """Replaces `target` by a continuation of `source`. They share the entries' pages until one writes to them."""
-        self.check_sequence("source", source)
-        self.check_sequence("target", target)
-        if source == target:
-            return
-        self.roll_back(target, 0)
-        self._pages[target] = list(self._pages[source])
-        for page in self._pages[target]:
-            self._users[page] += 1
-        self.lengths[target], self._floors[target] = self.lengths[source], self._floors[source]
-        self.block_table[target] = self.block_table[source]
-        for layer in self.layers:
-            for ring in (layer.window, *(each.tail for each in layer.compressed)):
-                ring.cache[target] = ring.cache[source]
+def check_state(state: object) -> None:
+    if not isinstance(state, V4State):
+        raise TypeError(f"state has type {type(state).__name__}; it takes an attn_sparse_mla_v4.V4State")
 
 
 def check_quantize(config: V4Config, quantize: bool) -> None:

@@ -1,161 +1,177 @@
-"""A layer's work, from hidden states to its output. Nothing here waits for the device."""
+"""A layer's work, from hidden states to its output."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_core import KVPool, QueryRope, sparse_mla
-from attn_core._ops.sparse_mla import layouts
 from attn_core._ops.sparse_mla.reference import rotated
-from attn_sparse_mla_v4._codecs import FP8_FLOOR
-from attn_sparse_mla_v4.layer.config import groups_in_entry
-from attn_sparse_mla_v4.layer.rows import Rows
-from attn_sparse_mla_v4.layer.state import PAGE_TOKENS, Batch, Compressed, V4State
+from attn_sparse_mla_v4.layer.config import CSA
+from attn_sparse_mla_v4.layer.plan import Plan, Widening
+from attn_sparse_mla_v4.layer.projections import LayerWeights
+from attn_sparse_mla_v4.layer.state import V4State
+from attn_sparse_mla_v4.layer.streams import SideStream
+from attn_sparse_mla_v4.stages.compressor.memory import Compressor
+from attn_sparse_mla_v4.stages.compressor.ops import compress, save_state
+from attn_sparse_mla_v4.stages.indices.combine import combine_indices
+from attn_sparse_mla_v4.stages.indices.slots import entry_slots
 from attn_sparse_mla_v4.stages.logits.keys import IndexKeys
+from attn_sparse_mla_v4.stages.products.root import root_fusion
+from attn_sparse_mla_v4.stages.quantized import Quantized
+from attn_sparse_mla_v4.stages.rows.gather import gather_rows
+from attn_sparse_mla_v4.stages.rows.insert import insert_rows
+from attn_sparse_mla_v4.stages.rows.queries import index_queries
 from attn_sparse_mla_v4.stages.selection import select_entries
 from attn_sparse_mla_v4.stages.topk.op import learned_topk
 
-Projection = Callable[[Tensor], Tensor]
 _UNQUANTISED_PRODUCTS = 2**24  # of index queries and keys, at once
+_FEWEST_FOR_ROOT = 8192  # below so many tokens its stages are faster
+# The latent, a function that stores the keys in slots, and projections that end with the indexer's weights.
+Roots = tuple[Any, Callable[[Tensor], None], Sequence[Tensor]]
 
 
-class CompressorWeights(NamedTuple):
-    wkv: Projection
-    wgate: Projection
-    ape: Tensor
-    norm: Tensor
-
-
-class IndexerWeights(NamedTuple):
-    compressor: CompressorWeights
-    wq_b: Projection
-    weights_proj: Projection
-
-
-class LayerWeights(NamedTuple):
-    """With the released checkpoints' names. `wo_a` takes [T, groups, channels], and a norm is its gain."""
-
-    wq_a: Projection
-    q_norm: Tensor
-    wq_b: Projection
-    wkv: Projection
-    kv_norm: Tensor
-    attn_sink: Tensor
-    wo_a: Projection
-    wo_b: Projection
-    compressor: CompressorWeights | None
-    indexer: IndexerWeights | None
+def current_plan(state: V4State) -> Plan:
+    if state._plan is None:
+        raise ValueError("state has no step under way; call its advance() first")
+    return state._plan
 
 
 class Step:
-    """One layer's call on one batch."""
+    """One layer's call on the state's current step. Gradients must be disabled."""
 
-    def __init__(self, state: V4State, layer: int, batch: Batch) -> None:
-        self._state, self._config, self._batch, self._layer = state, state.config, batch, state.layers[layer]
-        self._ratio = self._layer.ratio
-        self._cos_sin = state.cos_sin[state.config.rope(self._ratio)]
+    def __init__(self, state: V4State, layer: int, weights: LayerWeights) -> None:
+        self._state, self._config, self._memory, self._plan = state, state.config, state._memory, current_plan(state)
+        self._layer, self._weights = state._memory.layers[layer], weights
+        self._cos_sin = state._memory.cos_sin[state.config.rope(self._layer.ratio)]
 
-    @torch.no_grad()
-    def run(self, x: Tensor, weights: LayerWeights) -> Tensor:
+    def run(self, x: Tensor) -> Tensor:
         """x is [T, hidden_size], after the layer's input norm."""
-        config, batch, window = self._config, self._batch, self._layer.window
-        latent = self._normalised(weights.wq_a(x), weights.q_norm).to(x.dtype)
-        keys = self._rotated(self._normalised(weights.wkv(x), weights.kv_norm), batch.positions).to(x.dtype)
-        pools = [self._window(keys)]
-        if weights.compressor:
-            self._compress(x, weights.compressor, self._layer.compressed[0])
-            pools.append(self._entries(x, latent, weights.indexer))
-        out = sparse_mla(
-            weights.wq_b(latent).unflatten(1, (-1, config.head_dim)), *pools, sink=weights.attn_sink.float(),
-            q_rope=QueryRope(batch.positions, self._cos_sin, config.eps),
-        )  # fmt: skip
-        window.write(batch.ring_slots(window), keys)
-        out = rotated(out.float(), batch.positions, self._cos_sin, inverse=True).to(x.dtype)
-        by_group = out.view(len(x), -1, config.heads // config.o_groups * config.head_dim)
-        return weights.wo_b(weights.wo_a(by_group).flatten(1))
-
-    def _normalised(self, x: Tensor, gain: Tensor) -> Tensor:
-        return torch.nn.functional.rms_norm(x.float(), x.shape[-1:], gain.float(), self._config.eps)
-
-    def _rotated(self, rows: Tensor, positions: Tensor) -> Tensor:
-        return rotated(rows[:, None], positions, self._cos_sin)[:, 0]
-
-    def _window(self, keys: Tensor) -> KVPool:
-        """The batch's own keys are read from behind the rings, which still hold the earlier ones."""
-        batch, window = self._batch, self._layer.window
-        own = len(self._state.lengths) * window.page_size + torch.arange(len(keys), device=keys.device)
-        window.write(own, keys)
-        back = torch.arange(self._config.window, device=keys.device)
-        seen = batch.positions[:, None] - back
-        in_ring = batch.sequences[:, None] * window.page_size + seen % window.page_size
-        slots = torch.where(seen >= batch.chunk_starts[:, None], own[:, None] - back, in_ring)
-        return KVPool(window.cache, slots.int(), (batch.positions + 1).clamp(max=len(back)).int())
-
-    def _compress(self, x: Tensor, weights: CompressorWeights, compressed: Compressed) -> None:
-        batch, ratio, tail, groups = self._batch, self._ratio, compressed.tail, groups_in_entry(self._ratio)
-        gates = weights.wgate(x).float() + weights.ape[batch.positions % ratio]
-        rows = torch.cat([weights.wkv(x).float(), gates], dim=1)
-
-        closing, back = batch.closing[ratio], torch.arange(groups * ratio - 1, -1, -1, device=x.device)
-        last, sequences = batch.positions[closing], batch.sequences[closing]
-        members = last[:, None] - back
-        pooled = torch.where(
-            (members >= batch.chunk_starts[closing, None])[..., None],
-            rows[(closing[:, None] - back).clamp(min=0)],
-            tail.stored(sequences[:, None] * tail.page_size + members % tail.page_size),
-        )
-        # [entries, group, member, value or gate, part, channel]. The g-th group gives its g-th part.
-        pooled = pooled.unflatten(2, (2, groups, -1)).unflatten(1, (groups, ratio))
-        values, gates = torch.cat([pooled[:, group, :, :, group] for group in range(groups)], dim=1).unbind(2)
-        exists = (members >= 0)[..., None]
-        entries = (values.where(exists, 0) * gates.where(exists, -torch.inf).softmax(1)).sum(1)
-        entries = self._rotated(self._normalised(entries, weights.norm), last + 1 - ratio).to(x.dtype)
-
-        numbers = (last // ratio).where((last + 1) % ratio == 0, -1)
-        compressed.entries.write(self._state.entry_slots(sequences, numbers, compressed.entries), entries)
-        tail.write(batch.ring_slots(tail), rows)
-
-    def _entries(self, x: Tensor, latent: Tensor, indexer: IndexerWeights | None) -> KVPool:
-        batch, rows, most = self._batch, self._layer.compressed[0].entries, self._batch.longest // self._ratio
-        counts = ((batch.positions + 1) // self._ratio).int()
-        if indexer:
-            self._compress(x, indexer.compressor, self._layer.compressed[1])
-        if indexer and most > self._config.index_topk:
-            chosen = self._select(x, latent, indexer, counts)
+        config, plan, weights, projections = self._config, self._plan, self._weights, self._weights.projections
+        side = SideStream(x)
+        if weights.root and x.dtype == torch.bfloat16 and len(x) >= _FEWEST_FOR_ROOT:
+            latent, insert_keys, dense = self._fused_roots(x, *weights.root)
         else:
-            chosen = torch.arange(most, dtype=torch.int32, device=x.device)[None]
-        slots = self._state.entry_slots(batch.sequences[:, None], chosen, rows)
-        return KVPool(rows.cache, slots, counts.clamp(max=slots.shape[1]))
+            latent, insert_keys, dense = self._roots(x, side)
+        index_q = projections.index_queries(latent, x.dtype) if self._is_selective() else None
+        with side.branch():
+            selection = self._selection(index_q, dense)
+        q = projections.queries(latent, x.dtype).unflatten(1, (-1, config.head_dim))
+        insert_keys(plan.key_slots)
+        side.join()
+        rope = QueryRope(plan.positions, self._cos_sin, config.eps)
+        attend = partial(sparse_mla, q, *self._pools(selection), sink=weights.sink, q_rope=rope)
+        out = projections.output(attend, q, rope, q.shape[1] * config.o_groups // config.heads)
+        if plan.ring_slots is not None:
+            insert_keys(plan.ring_slots)
+        return out
 
-    def _select(self, x: Tensor, latent: Tensor, indexer: IndexerWeights, counts: Tensor) -> Tensor:
-        config, batch, keys = self._config, self._batch, self._layer.compressed[1].entries
-        q = indexer.wq_b(latent).unflatten(1, (config.index_heads, -1))
-        q = rotated(q.float(), batch.positions, self._cos_sin).to(x.dtype)
-        weights = indexer.weights_proj(x).float() * (config.index_dim * config.index_heads) ** -0.5
-        if self._state.quantize:
-            q, exponents = layouts.to_fp8(q, config.index_dim, FP8_FLOOR)
-            weights = weights * layouts.scale_of(exponents[..., 0])
+    def _roots(self, x: Tensor, side: SideStream) -> Roots:
+        """The work that needs only x."""
+        weights, eps = self._weights, self._config.eps
+        with side.branch():
+            dense = weights.dense(x) if self._layer.ratio else ()
+            for number in range(len(self._layer.compressed)):
+                self._compress(number, *dense[2 * number : 2 * number + 2])
+        latent, keys = weights.projections.stem(x, weights.q_gain, eps)
+        insert_keys = partial(
+            insert_rows, self._layer.window.cache, rows=keys, gain=weights.kv_gain, eps=eps,
+            positions=self._plan.positions, cos_sin=self._cos_sin,
+        )  # fmt: skip
+        return latent, insert_keys, dense
 
-        chosen = counts.new_empty(len(x), config.index_topk)
-        for run, count in batch.runs():
-            table = self._state.block_table[batch.sequences[run][::count], : -(-batch.longest // PAGE_TOKENS)]
-            run_q, run_weights, ends = (each[run].unflatten(0, (-1, count)) for each in (q, weights, counts))
-            if self._state.quantize:
-                paged = IndexKeys.from_cache(keys.cache, table)
-                select_entries(run_q, paged, run_weights, config.index_topk, row_ends=ends, out=chosen[run])
-            else:
-                chosen[run] = _select_unquantised(run_q, keys, table, run_weights, ends, config.index_topk)
+    def _fused_roots(self, x: Tensor, stacked: Quantized, dense: Tensor) -> Roots:
+        config, plan, slots = self._config, self._plan, self._plan.compressions[CSA]
+        of_entries, of_indexer = dense.tensor_split([4 * config.head_dim])
+        latent, keys, _, index_rows = root_fusion(
+            x, stacked, of_indexer, self._compressor(1), q_gain=self._weights.q_gain, kv_gain=self._weights.kv_gain,
+            positions=plan.positions, sequences=plan.sequences, entry_slots=slots.entry_slots,
+            state_slots=slots.state_slots, cos_sin=self._cos_sin, eps=config.eps,
+        )  # fmt: skip
+        self._compress(0, *(x @ of_entries.T).chunk(2, dim=1))
+        insert_keys = partial(insert_rows, self._layer.window.cache, rows=keys)
+        return latent, insert_keys, [index_rows[:, -config.index_heads :]]
+
+    def _compressor(self, number: int) -> Compressor:
+        (ape, gain), (tail, entries) = self._weights.compressors[number], self._layer.compressed[number]
+        return Compressor(
+            ape=ape, gain=gain, state=tail.cache[:, :, 0], block_table=self._memory.ring_table, cache=entries.cache,
+            eps=self._config.eps, hadamard=number == 1 and self._state._hadamard,
+        )  # fmt: skip
+
+    def _compress(self, number: int, values: Tensor, gates: Tensor) -> None:
+        compressor, plan, slots = self._compressor(number), self._plan, self._plan.compressions[self._layer.ratio]
+        compress(
+            compressor, values, gates, positions=plan.positions, sequences=plan.sequences, slots=slots.entry_slots,
+            cos_sin=self._cos_sin,
+        )  # fmt: skip
+        save_state(compressor, values, gates, positions=plan.positions, slots=slots.state_slots)
+
+    def _most_entries(self) -> int:
+        return self._plan.longest // self._layer.ratio if self._layer.ratio else 0
+
+    def _is_selective(self) -> bool:
+        return self._layer.ratio == CSA and self._most_entries() > self._config.index_topk
+
+    def _selection(self, index_q: Tensor | None, dense: Sequence[Tensor]) -> Tensor:
+        """Each token's entries, counted within its sequence."""
+        config, tokens = self._config, len(self._plan.positions)
+        if index_q is None:
+            return self._memory.all_entries[: self._most_entries()].expand(tokens, -1)
+        q = index_q.unflatten(1, (config.index_heads, -1))
+        chosen = self._memory.all_entries.new_empty(tokens, config.index_topk)
+        (self._select if self._state._quantize else self._select_unquantised)(q, dense[-1], chosen)
         return chosen
 
+    def _select(self, q: Tensor, weights: Tensor, chosen: Tensor) -> None:
+        plan, state, cache = self._plan, self._state, self._layer.compressed[1].entries.cache
+        operands = index_queries(
+            q, weights, positions=plan.positions, cos_sin=self._cos_sin, hadamard=state._hadamard, mxfp4=state._mxfp4
+        )
+        for tokens, table in plan.runs:
+            by_chunk: list[Any] = [
+                x if x is None else x[tokens].unflatten(0, (len(table), -1))
+                for x in (*operands, plan.compressions[self._layer.ratio].counts)
+            ]
+            codes, scaled, scales, ends = by_chunk
+            keys = IndexKeys.from_cache(cache, table)
+            select_entries(codes, keys, scaled, chosen.shape[1], q_scales=scales, row_ends=ends, out=chosen[tokens])
 
-def _select_unquantised(q: Tensor, keys: Rows, table: Tensor, weights: Tensor, ends: Tensor, k: int) -> Tensor:
-    chosen = []
-    for request, pages in enumerate(table):
-        rows = keys.cache[pages].flatten(0, 2).float()
-        step = max(1, _UNQUANTISED_PRODUCTS // (q.shape[2] * len(rows)))
-        for some_q, some_weights, some_ends in zip(*(x[request].split(step) for x in (q, weights, ends)), strict=True):
-            logits = ((some_q.float() @ rows.T).relu_() * some_weights[..., None]).sum(1)
-            chosen.append(learned_topk(logits, k, row_ends=some_ends))
-    return torch.cat(chosen)
+    def _select_unquantised(self, q: Tensor, weights: Tensor, chosen: Tensor) -> None:
+        plan, cache = self._plan, self._layer.compressed[1].entries.cache
+        q = rotated(q.float(), plan.positions, self._cos_sin).to(q.dtype)
+        weights, counts = weights.float() * q[0].numel() ** -0.5, plan.compressions[self._layer.ratio].counts
+        for tokens, table in plan.runs:
+            chunks = (x[tokens].chunk(len(table)) for x in (q, weights, counts, chosen))
+            for pages, *of_chunk in zip(table, *chunks, strict=True):
+                keys = cache[pages].flatten(0, 2).float()
+                step = max(1, _UNQUANTISED_PRODUCTS // (q.shape[1] * len(keys)))
+                for some_q, some_weights, ends, out in zip(*(x.split(step) for x in of_chunk), strict=True):
+                    logits = ((some_q.float() @ keys.T).relu_() * some_weights[..., None]).sum(1)
+                    learned_topk(logits, out.shape[1], row_ends=ends, out=out)
+
+    def _pools(self, selection: Tensor) -> list[KVPool]:
+        plan, ratio = self._plan, self._layer.ratio
+        if ratio in plan.widenings:
+            return [self._widened(selection, plan.widenings[ratio])]
+        pools = [KVPool(self._layer.window.cache, plan.window_slots, plan.window_lengths)]
+        if ratio:
+            rows, counts = self._layer.compressed[0].entries, plan.compressions[ratio].counts
+            slots = entry_slots(selection, self._memory.block_table, sequences=plan.sequences, page_size=rows.page_size)
+            pools.append(KVPool(rows.cache, slots, counts))
+        return pools
+
+    def _widened(self, selection: Tensor, widening: Widening) -> KVPool:
+        plan, layer, entries = self._plan, self._layer, len(widening.entry_slots)
+        rows = self._cos_sin.new_empty(entries + len(widening.key_slots), self._config.head_dim, dtype=torch.bfloat16)
+        if entries:
+            gather_rows(layer.compressed[0].entries.cache, widening.entry_slots, out=rows[:entries])
+        gather_rows(layer.window.cache, widening.key_slots, out=rows[entries:])
+        indices, lengths = combine_indices(
+            selection, counts=plan.compressions[layer.ratio].counts if layer.ratio else plan.window_lengths,
+            entry_starts=widening.entry_starts, key_rows=widening.key_rows, positions=plan.positions,
+            window=self._config.window,
+        )  # fmt: skip
+        return KVPool(rows.to(self._state._dtype), indices, lengths)

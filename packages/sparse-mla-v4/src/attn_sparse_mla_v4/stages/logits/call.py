@@ -20,6 +20,7 @@ OP = Op(
     reference="attn_sparse_mla_v4.stages.logits.reference:forward",
     cases="attn_sparse_mla_v4.stages.logits.cases:SCENARIOS",
     differentiable=False,
+    auxiliary=True,
 )
 
 _FP8, _NIBBLES = (torch.float8_e4m3fn,), (torch.uint8, torch.int8)

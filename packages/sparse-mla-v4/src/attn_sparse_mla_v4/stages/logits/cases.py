@@ -41,33 +41,48 @@ class LogitsProblem:
 
 
 def _paged(inputs: Inputs, codes: Tensor, scales: Tensor, page: int, holes: bool) -> IndexKeys:
-    """Scatters [B, N] keys over pages. With `holes`, two pages are out of range, and their keys become zeros."""
+    """Scatters [B, N] keys over pages. With `holes`, two pages are out of range."""
     requests, count, dim = codes.shape
     table = torch.randperm(requests * count // page + 1, generator=inputs.generator)[1:].view(requests, -1).int()
-    cache = allocate_cache(table.numel() + 1, page, "index-fp8", device=inputs.device).fill_(255)
+    layout = "index-mxfp4" if scales.dtype == torch.int32 else "index-fp8"
+    cache = allocate_cache(table.numel() + 1, page, layout, device=inputs.device).fill_(255)
     keys = IndexKeys.from_cache(cache, table)
     keys.codes.view(torch.uint8)[table] = codes.view(torch.uint8).view(requests, -1, page, dim).to(inputs.device)
     keys.scales[table] = scales.view(requests, -1, page).to(inputs.device)
     if holes:
         table[0, :2] = torch.tensor([-1, _FAR_OUT])
-        scales[0, : 2 * page] = 0
     return IndexKeys(keys.codes, keys.scales, table.to(inputs.device))
+
+
+def _drawn(inputs: Inputs, mxfp4: bool, *shape: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, their scales, and what the two stand for. MXFP4 takes every code, and blocks of unlike size."""
+    if not mxfp4:
+        codes = torch.randn(shape, generator=inputs.generator).to(torch.float8_e4m3fn)
+        scales = torch.randn(shape[:-1], generator=inputs.generator).exp()
+        return codes, scales, codes.double() * scales[..., None]
+    nibbles = torch.randint(16, shape, generator=inputs.generator, dtype=torch.uint8)
+    exponents = torch.randint(122, 130, (*shape[:-1], 4), generator=inputs.generator, dtype=torch.uint8)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    values = torch.cat([sizes, -sizes])[nibbles.long()] * (exponents.double() - 127).exp2().repeat_interleave(32, -1)
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4, exponents.view(torch.int32)[..., 0], values
 
 
 def _problem(
     inputs: Inputs, *, lead: tuple[int, ...] = (11,), count: int = 700, page: int = 0, holes: bool = False,
-    bounds: Sequence[tuple[int, int]] = (), width: int = 0, **options: Any,
+    bounds: Sequence[tuple[int, int]] = (), width: int = 0, mxfp4: bool = False, **options: Any,
 ) -> LogitsProblem:  # fmt: skip
     normal, heads, dim = partial(torch.randn, generator=inputs.generator), *inputs.dims.values()
     requests, queries, width = lead[0] if page else 1, math.prod(lead), width or count
-    q, weights = normal(*lead, heads, dim).to(torch.float8_e4m3fn), normal(*lead, heads)
-    codes, scales = normal(requests, count, dim).to(torch.float8_e4m3fn), normal(requests, count).exp()
+    (q, q_scales, exact_q), weights = _drawn(inputs, mxfp4, *lead, heads, dim), normal(*lead, heads)
+    codes, scales, exact_keys = _drawn(inputs, mxfp4, requests, count, dim)
+    exact_keys[0, : 2 * page * holes] = 0
+    options["q_scales"], exact_q = (q_scales.to(inputs.device), exact_q) if mxfp4 else (None, q.double())
     limits = torch.tensor(bounds or [(0, count)], dtype=torch.int32).repeat(queries, 1)[:queries]
     if bounds:
         options["row_starts"], options["row_ends"] = limits.to(inputs.device).view(*lead, 2).unbind(-1)
     seen = (torch.arange(count) >= limits[:, :1]) & (torch.arange(count) < limits[:, 1:])
     unseen = ~seen.view(requests, queries // requests, count).any(1)
-    codes.view(torch.uint8)[unseen], scales[unseen] = 255, torch.nan
+    codes.view(torch.uint8)[unseen], scales[unseen] = 255, -1 if mxfp4 else torch.nan
     keys = (
         _paged(inputs, codes, scales, page, holes)
         if page
@@ -76,11 +91,11 @@ def _problem(
 
     expected = torch.full((queries, width + 2), _UNWRITTEN, dtype=torch.float64)
     magnitudes = torch.zeros_like(expected)
-    for row, (query, weight) in enumerate(zip(q.double().flatten(0, -3), weights.flatten(0, -2), strict=True)):
+    for row, (query, weight) in enumerate(zip(exact_q.flatten(0, -3), weights.flatten(0, -2), strict=True)):
         request, shift = row * requests // queries, max(0, int(limits[row, 0])) * options.get("relative", 0)
         key = seen[row].nonzero()[:, 0]
         key = key[key - shift < width]
-        products = query @ codes[request].double()[key].T * scales[request, key]
+        products = query @ exact_keys[request, key].T
         expected[row, key - shift + 1] = weight.double() @ products.relu()
         magnitudes[row, key - shift + 1] = weight.double().abs() @ products.abs()
     return LogitsProblem((q.to(inputs.device), keys, weights.to(inputs.device)), options, expected, magnitudes)
@@ -90,7 +105,7 @@ _RANGES = [(0, 650), (3, 64), (70, 71), (200, 100), (0, 0), (130, 500), (_FAR_OU
 _CONTEXTS = [(0, 1500), (0, 1501), (0, 0), (0, 1), (0, 64), (0, 65), (0, 1536)]
 _decode = partial(_problem, count=1536, page=64, bounds=_CONTEXTS)
 
-SCENARIOS: dict[str, Scenario] = {
+_FP8: dict[str, partial[LogitsProblem]] = {
     **{f"queries_{queries}": partial(_problem, lead=(queries,)) for queries in (1, 2, 3, 8, 9)},
     **{f"keys_{count}": partial(_problem, count=count) for count in (0, 1, 64, 65)},
     "ranges": partial(_problem, lead=(3, 7), bounds=_RANGES),
@@ -105,3 +120,4 @@ SCENARIOS: dict[str, Scenario] = {
     **{f"pages_of_{page}": partial(_decode, lead=(3,), page=page) for page in (32, 256)},
     "pages_out_of_range": partial(_decode, lead=(2,), holes=True),
 }
+SCENARIOS: dict[str, Scenario] = {**_FP8, **{f"mxfp4_{name}": partial(x, mxfp4=True) for name, x in _FP8.items()}}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attn_sparse_mla_v4._codecs import CODECS
+from attn_sparse_mla_v4._codecs import from_mxfp4
 from attn_sparse_mla_v4.stages.logits.keys import keys_of_request
 from attn_sparse_mla_v4.stages.registration import stage_op
 
@@ -11,7 +11,7 @@ _QUERIES, _KEYS = 32, 4096
 
 
 def _from_mxfp4(codes: Tensor, words: Tensor) -> Tensor:
-    return CODECS["index-mxfp4"].decode(codes.view(torch.uint8), words[..., None].view(torch.uint8)).float()
+    return from_mxfp4(codes.view(torch.uint8), words[..., None].view(torch.uint8)).float()
 
 
 def _keys(codes: Tensor, scales: Tensor, pages: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:

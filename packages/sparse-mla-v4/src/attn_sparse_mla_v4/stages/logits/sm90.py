@@ -1,14 +1,12 @@
-"""The kernel of csrc/pipeline/logits_sm90.cu."""
+"""The kernel of csrc/stages_sm90/logits.cu."""
 
 import functools
 
-import torch
 from torch import Tensor
 
-from attn_core.plugin import load_image
 from attn_sparse_mla_v4.backends import schedule
 from attn_sparse_mla_v4.stages.logits.keys import keys_of_request
-from attn_sparse_mla_v4.stages.registration import stage_op
+from attn_sparse_mla_v4.stages.registration import call_image, stage_op
 
 _TILE_KEYS, _START_TILES = 64, 3  # an item's start costs as much as so many tiles
 
@@ -31,7 +29,7 @@ def forward(
     row_starts: Tensor | None, row_ends: Tensor | None, out: Tensor, relative: bool, max_sms: int,
 ) -> None:  # fmt: skip
     keys, sms = keys_of_request(codes, block_table), schedule.multiprocessors(q.device)
-    load_image("attn_sparse_mla_v4", q.device).logits(
-        q.view(torch.uint8), codes.view(torch.uint8), scales, block_table, weights, row_starts, row_ends, out, relative,
+    call_image(
+        "logits", q, q_scales, codes, scales, block_table, weights, row_starts, row_ends, out, relative,
         *_cut(q.shape[0], q.shape[1], keys, min(sms, max_sms or sms), 0 < max_sms < sms),
     )  # fmt: skip

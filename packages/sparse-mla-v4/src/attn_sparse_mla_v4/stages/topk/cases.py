@@ -65,6 +65,11 @@ def _neighbours(x: Tensor) -> Tensor:
     return 1 + (x * 60).round().abs() * torch.finfo(x.dtype).eps
 
 
+def _misleading(x: Tensor) -> Tensor:
+    """The first 8 of every 32 are higher than all others, so that an evenly spread sample may see only those."""
+    return x + 9 * (torch.arange(x.shape[1], device=x.device) % 32 < 8)
+
+
 def _bounded(inputs: Inputs, *, with_starts: bool = True, with_ends: bool = True) -> TopkProblem:
     """Every alignment of a start, and every kind of range. What lies outside is NaN, which would win."""
     columns, far = 7000, 2**31 - 1
@@ -87,6 +92,7 @@ SCENARIOS: dict[str, Scenario] = {
     "neighbours": partial(_problem, change=_neighbours),
     "rising": partial(_problem, columns=20000, k=2048, change=lambda x: x.sort().values),
     "falling": partial(_problem, change=lambda x: x.sort(descending=True).values),
+    "misleading_sample": partial(_problem, columns=8192, change=_misleading),
     "bounds": _bounded,
     "starts_only": partial(_bounded, with_ends=False),
     "ends_only": partial(_bounded, with_starts=False),

@@ -15,6 +15,7 @@ OP = Op(
     reference="attn_sparse_mla_v4.stages.topk.reference:forward",
     cases="attn_sparse_mla_v4.stages.topk.cases:SCENARIOS",
     differentiable=False,
+    auxiliary=True,
 )
 
 

@@ -3,16 +3,16 @@
 // A persistent CTA takes items: a few queries of one request, against a share of the keys that they may see.
 // Keys are the M axis and heads the N axis, so a thread sums over heads in its own registers. Each warpgroup has
 // queries of its own, and all read the same tiles. While one sums, the others keep the tensor cores busy.
-// There is no room for a producer's registers, so the first two warps also load.
+// There is no room for a producer's registers, so the first two warps also load. MXFP4 rows are widened to e4m3 on
+// their way to shared memory, by the warpgroups in turn.
 //
-//   Barrier    Signalled by                 Meaning
-//   q_ready    TMA                          the item's queries are in shared memory
-//   filled[s]  TMA, and the scales' copies  stage s holds a tile
-//   free[s]    every thread                 it has been read
-#include <cutlass/fast_math.h>
-
+//   Barrier    Signalled by                                       Meaning
+//   q_ready    TMA                                                the item's queries are in shared memory
+//   filled[s]  TMA and the scales' copies, or a whole warpgroup  stage s holds a tile
+//   free[s]    every thread                                       it has been read
 #include <cuda/ptx>
 
+#include "../stages/codes.cuh"
 #include "attn/accumulator_rows.cuh"
 #include "attn/async_copy.cuh"
 #include "attn/barrier.cuh"
@@ -22,14 +22,17 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-namespace attn::logits {
+namespace attn::v4 {
 namespace {
 
-constexpr int kHeads = 64, kTileKeys = 64;
+constexpr int kHeads = 64, kTileKeys = 64, kPrefetched = 3;
 
 struct Params {
-  CUtensorMap q, codes;
-  const float *scales, *weights;
+  CUtensorMap q_map, codes_map;  // for FP8
+  const uint8_t* q;
+  const uint32_t* q_scales;
+  Array<const uint8_t> codes;
+  const float *scales, *weights;  // MXFP4's scales are words
   const int *table, *starts, *ends;  // null: one page, from its start, to its end
   float* out;
   int64_t scale_stride, table_stride, out_stride;
@@ -48,7 +51,7 @@ struct Memory {
 
   Panel<kQueries * kHeads> q[kGroups];
   Panel<kTileKeys> keys[kStages];
-  float scales[kStages][kTileKeys];
+  float scales[kStages][kTileKeys], q_scales[kGroups][kQueries * kHeads];
   Barrier q_ready, filled[kStages], free[kStages];
 };
 
@@ -57,10 +60,35 @@ __device__ void load_box(const CUtensorMap& map, Barrier& barrier, void* box, in
                                page);
 }
 
-template <int kGroups, int kQueries>
+// Half of an MXFP4 row. Two neighbouring threads take a row.
+struct HalfRow {
+  uint4 blocks[2];
+  uint32_t scales;
+
+  __device__ static HalfRow load(const uint8_t* codes, const void* scales) {
+    const uint4* source = reinterpret_cast<const uint4*>(codes) + threadIdx.x % 2 * 2;
+    return {{source[0], source[1]}, *static_cast<const uint32_t*>(scales)};
+  }
+
+  template <int kRows>
+  __device__ void widen(Panel<kRows>& panel, float* row_scales, int row) const {
+    const uint32_t exponent = Widener::common_exponent(scales);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int block = threadIdx.x % 2 * 2 + i;
+      const Widener widener(int(scales >> 8 * block & 255) - int(exponent));
+      *panel.chunk(row, 2 * block) = widener(blocks[i].x, blocks[i].y);
+      *panel.chunk(row, 2 * block + 1) = widener(blocks[i].z, blocks[i].w);
+    }
+    if (threadIdx.x % 2 == 0) row_scales[row] = scale_of(exponent);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+};
+
+template <int kGroups, int kQueries, bool kIsMxfp4>
 class Scorer {
   using Shared = Memory<kGroups, kQueries>;
-  static constexpr int kBlock = kGroups * kQueries;
+  static constexpr int kBlock = kGroups * kQueries, kAhead = kIsMxfp4 && kGroups == 1 ? 1 : Shared::kAhead;
 
  public:
   __device__ Scorer(const Params& params, Shared& shared)
@@ -77,19 +105,13 @@ class Scorer {
       if (first == last) continue;
 
       __syncthreads();  // no product reads the last item's queries any more
-      if (warp_ == 0 && cute::elect_one_sync()) {
-        shared_.q_ready.arrive_expecting(sizeof(shared_.q));
-#pragma unroll
-        for (int i = 0; i < kGroups; ++i) load_box(p_.q, shared_.q_ready, &shared_.q[i], 0, first_row + i * kQueries);
-      }
-      if (warp_ < 2) {
-        for (int tile = first; tile < min(first + int(Shared::kAhead), last); ++tile)
-          load(request, tile, tiles_ + tile - first);
-      }
+      load_queries(first_row, rows);
+      for (int tile = first; tile < min(first + kAhead, last); ++tile) load(request, tile, tiles_ + tile - first, last);
+      if (kIsMxfp4) __syncthreads();
       take_rows(first_row, rows);
-      shared_.q_ready.wait(turn++ % 2);
+      if (!kIsMxfp4) shared_.q_ready.wait(turn++ % 2);
       for (int tile = first; tile < last; ++tile, ++tiles_) {
-        if (warp_ < 2 && tile + Shared::kAhead < last) load(request, tile + Shared::kAhead, tiles_ + Shared::kAhead);
+        if (tile + kAhead < last) load(request, tile + kAhead, tiles_ + kAhead, last);
         score(tile);
       }
     }
@@ -107,23 +129,64 @@ class Scorer {
     return {first, first + share + (split < longer)};
   }
 
-  // A page that is out of range arrives as zeros.
-  __device__ void load(int request, int tile, uint32_t count) {
+  __device__ void load_queries(int first_row, int rows) {
+    if constexpr (kIsMxfp4) {
+      const int group = warp_ / 4, head = threadIdx.x % 128 / 2;
+#pragma unroll
+      for (int query = 0; query < kQueries; ++query) {
+        const int64_t row = int64_t{first_row + min(group * kQueries + query, rows - 1)} * kHeads + head;
+        HalfRow::load(p_.q + row * kIndexDim / 2, p_.q_scales + row)
+            .widen(shared_.q[group], shared_.q_scales[group], query * kHeads + head);
+      }
+    } else if (warp_ == 0 && cute::elect_one_sync()) {
+      shared_.q_ready.arrive_expecting(sizeof(shared_.q));
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) load_box(p_.q_map, shared_.q_ready, &shared_.q[i], 0, first_row + i * kQueries);
+    }
+  }
+
+  // A tile's page, and its first row there.
+  __device__ int2 find(int request, int tile) const {
     int page = 0, of_page = tile;
     if (p_.table) {
       p_.page_tiles(page, of_page, tile);
       page = p_.table[request * p_.table_stride + page];
     }
-    const uint32_t stage = count % Shared::kStages, row = of_page * kTileKeys + threadIdx.x;
-    const bool exists = uint32_t(page) < p_.pages && row < p_.page_rows;
-    shared_.free[stage].wait(~(count / Shared::kStages) & 1);
-    copy_async<4>(&shared_.scales[stage][threadIdx.x], p_.scales + (exists ? page * p_.scale_stride + row : 0), exists);
-    shared_.filled[stage].arrive_after_copies();
-    if (warp_ == 0 && cute::elect_one_sync()) {
-      shared_.filled[stage].arrive_expecting(sizeof(shared_.keys[0]));
-      load_box(p_.codes, shared_.filled[stage], &shared_.keys[stage], of_page * kTileKeys, page);
+    return {page, of_page * kTileKeys};
+  }
+
+  __device__ bool exists(int page, uint32_t row) const { return uint32_t(page) < p_.pages && row < p_.page_rows; }
+
+  // `count` tiles have come before this one, of all items. A page that is out of range arrives as zeros.
+  __device__ void load(int request, int tile, uint32_t count, int last) {
+    if (kIsMxfp4 ? count % kGroups != warp_ / 4 : warp_ >= 2) return;
+    const auto [page, first] = find(request, tile);
+    const uint32_t stage = count % Shared::kStages, key = kIsMxfp4 ? threadIdx.x % 128 / 2 : threadIdx.x;
+    const bool is_there = exists(page, first + key);
+    const float* scale = p_.scales + (is_there ? page * p_.scale_stride + first + key : 0);
+    if constexpr (kIsMxfp4) {
+      const HalfRow half = is_there ? HalfRow::load(p_.codes.at(page, first + key), scale) : HalfRow{};
+      if (kGroups == 1 && tile + kPrefetched < last) prefetch_tile(request, tile + kPrefetched, key);
+      shared_.free[stage].wait(~(count / Shared::kStages) & 1);
+      half.widen(shared_.keys[stage], shared_.scales[stage], key);
+      shared_.filled[stage].arrive();
+    } else {
+      shared_.free[stage].wait(~(count / Shared::kStages) & 1);
+      copy_async<4>(&shared_.scales[stage][key], scale, is_there);
+      shared_.filled[stage].arrive_after_copies();
+      if (warp_ == 0 && cute::elect_one_sync()) {
+        shared_.filled[stage].arrive_expecting(sizeof(shared_.keys[0]));
+        load_box(p_.codes_map, shared_.filled[stage], &shared_.keys[stage], first, page);
+      }
     }
     __syncwarp();
+  }
+
+  __device__ void prefetch_tile(int request, int tile, uint32_t key) const {
+    const auto [page, first] = find(request, tile);
+    if (!exists(page, first + key)) return;
+    const void *codes = p_.codes.at(page, first + key), *scale = p_.scales + page * p_.scale_stride + first + key;
+    prefetch(threadIdx.x % 2 ? scale : codes);
   }
 
   // A quad's lane stores for key row `lane % 2` of its two, and query `lane / 2`.
@@ -134,7 +197,11 @@ class Scorer {
       const float* weights =
           p_.weights + int64_t{first_row + min(first + query, rows - 1)} * kHeads + lane_id() % 4 * 2;
 #pragma unroll
-      for (int i = 0; i < kHeads / 4; ++i) weights_[query][i] = __ldg(weights + i / 2 * 8 + i % 2);
+      for (int i = 0; i < kHeads / 4; ++i) {
+        const int head = i / 2 * 8 + i % 2;
+        const float scale = kIsMxfp4 ? shared_.q_scales[warp_ / 4][query * kHeads + lane_id() % 4 * 2 + head] : 1;
+        weights_[query][i] = __ldg(weights + head) * scale;
+      }
     }
     const int row = first_row + min(first + mine, rows - 1);
     start_ = p_.start(row);
@@ -166,19 +233,16 @@ class Scorer {
 #pragma unroll
       for (int i = 0; i < kHeads / 2; ++i) {
         sums[i / 2 % 2] =
-            fmaf(weights_[query][i / 4 * 2 + i % 2], rectified(x[query * kHeads / 2 + i]), sums[i / 2 % 2]);
+            fmaf(weights_[query][i / 4 * 2 + i % 2], twice_rectified(x[query * kHeads / 2 + i]), sums[i / 2 % 2]);
       }
       by_query[query] = fold(sums[0], sums[1], 1);
     }
-    const float logit = scale * fold(by_query[0], by_query[kQueries - 1], 2);
+    const float logit = 0.5f * scale * fold(by_query[0], by_query[kQueries - 1], 2);
     if (const uint32_t place = tile * kTileKeys + key - start_; place < count_) out_[place] = logit;
   }
 
-  // Unlike fmaxf, it keeps a NaN.
-  __device__ static float rectified(float x) {
-    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-    return x;
-  }
+  // An addition issues at twice the rate of a maximum, and keeps a NaN.
+  __device__ static float twice_rectified(float x) { return x + fabsf(x); }
 
   // Of two lanes at this distance, the lower gets the sum of their `low`, and the upper that of their `high`.
   __device__ static float fold(float low, float high, int distance) {
@@ -195,36 +259,41 @@ class Scorer {
   float* out_;
 };
 
-template <int kGroups, int kQueries>
+template <int kGroups, int kQueries, bool kIsMxfp4>
 __global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Memory<kGroups, kQueries>*>(memory);
   if (const uint32_t i = threadIdx.x; i < shared.kStages)
-    shared.filled[i].init(kTileKeys + 1), shared.free[i].init(128 * kGroups);
+    shared.filled[i].init(kIsMxfp4 ? 128 : kTileKeys + 1), shared.free[i].init(128 * kGroups);
   if (threadIdx.x == 0) shared.q_ready.init(1);
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   __syncthreads();
-  Scorer<kGroups, kQueries>(p, shared).run();
+  // No later kernel is let in early: it might take the SMs that a bounded launch leaves free.
+  cudaGridDependencySynchronize();
+  Scorer<kGroups, kQueries, kIsMxfp4>(p, shared).run();
 }
 
 template <int kGroups, int kQueries>
 void launch_logits(const Target& target, int blocks, const Params& params) {
-  launch<index_logits<kGroups, kQueries>, 128 * kGroups, sizeof(Memory<kGroups, kQueries>)>(target, blocks, params);
+  constexpr int kThreads = 128 * kGroups, kBytes = sizeof(Memory<kGroups, kQueries>);
+  if (params.q_scales) {
+    launch<index_logits<kGroups, kQueries, true>, kThreads, kBytes, kChained>(target, blocks, params);
+  } else {
+    launch<index_logits<kGroups, kQueries, false>, kThreads, kBytes, kChained>(target, blocks, params);
+  }
 }
 
-// The arguments have been checked. An item has `block` queries: 1, 2 or 8.
-void logits(Tensor q, Tensor codes, Tensor scales, OptionalTensor table, Tensor weights, OptionalTensor starts,
-            OptionalTensor ends, Tensor out, bool is_relative, int block, int splits, int blocks) {
+// An item has `block` queries: 1, 2 or 8.
+void logits(Tensor q, OptionalTensor q_scales, Tensor codes, Tensor scales, OptionalTensor table, Tensor weights,
+            OptionalTensor starts, OptionalTensor ends, Tensor out, bool is_relative, int block, int splits,
+            int blocks) {
   const Target target(q);
   const int64_t requests = q.size(0), tokens = q.size(1), page_rows = codes.size(1);
   const int per_request = divide_up(tokens, block);
-  // A row of 128 codes is described as 64 elements of 16 bits.
-  const Params params{
-      .q = tensor_map_16bit(data<void>(q),
-                            {{64, 1, 64}, {kHeads, 64, kHeads}, {requests * tokens, 64 * kHeads, block > 1 ? 2u : 1u}}),
-      .codes = tensor_map_16bit(
-          data<void>(codes),
-          {{64, 1, 64}, {page_rows, codes.stride(1) / 2, kTileKeys}, {codes.size(0), codes.stride(0) / 2, 1}}),
+  Params params{
+      .q = data<uint8_t>(q),
+      .q_scales = data<uint32_t>(q_scales),
+      .codes = Array<const uint8_t>::of(codes),
       .scales = data<float>(scales),
       .weights = data<float>(weights),
       .table = data<int>(table),
@@ -244,10 +313,18 @@ void logits(Tensor q, Tensor codes, Tensor scales, OptionalTensor table, Tensor 
       .page_tiles = divide_up(page_rows, kTileKeys),
       .splits = splits,
       .blocks = per_request};
+  if (!params.q_scales) {
+    // A row of 128 codes is described as 64 elements of 16 bits.
+    params.q_map = tensor_map_16bit(
+        data<void>(q), {{64, 1, 64}, {kHeads, 64, kHeads}, {requests * tokens, 64 * kHeads, block > 1 ? 2u : 1u}});
+    params.codes_map = tensor_map_16bit(
+        data<void>(codes),
+        {{64, 1, 64}, {page_rows, codes.stride(1) / 2, kTileKeys}, {codes.size(0), codes.stride(0) / 2, 1}});
+  }
   (block == 1 ? launch_logits<1, 1> : block == 2 ? launch_logits<1, 2> : launch_logits<4, 2>)(target, blocks, params);
 }
 
 }  // namespace
-}  // namespace attn::logits
+}  // namespace attn::v4
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(logits, attn::logits::logits);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(logits, attn::v4::logits);

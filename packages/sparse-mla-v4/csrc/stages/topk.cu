@@ -1,16 +1,17 @@
-// Exact top-k of each row in one pass over it, for 8.0 and later. A CTA takes a row.
+// Exact top-k of each row. A CTA takes a row.
 //
 // Candidates that beat a threshold are appended to a list in shared memory, in the order of their indices.
 // When the list is full, a radix selection cuts it to the best k, and the worst of those becomes the threshold.
 // A later candidate that only equals it would lose the tie. So no distribution of values overflows anything.
-#include "attn/launch.cuh"
-#include "attn/warp.cuh"
+// The first threshold is guessed from a sample. In the rare case that fewer than k beat it, the row is read again.
+#include "stage.cuh"
 
-namespace attn::topk {
+namespace attn::v4 {
 namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / 32, kRun = 8, kChunk = kThreads * kRun;
 constexpr int kMostKept = 2048, kCapacity = kMostKept + kChunk;
+constexpr int kAhead = 3;  // chunks on their way to L2
 
 struct Params {
   const float* logits;
@@ -26,15 +27,16 @@ struct alignas(16) Run {
   uint32_t words[kRun];
 };
 
+// Keys above `key` are kept, and the first `ties` of those equal to it.
+struct alignas(8) Cut {
+  uint32_t key, ties;
+};
+
 struct Memory {
   Run keys[kCapacity / kRun], indices[kCapacity / kRun];
   Run histograms[4][256 / kRun];  // one for each byte of a key
   uint32_t warp_counts[2][kWarps];
-};
-
-// Keys above `key` are kept, and the first `ties` of those equal to it.
-struct Cut {
-  uint32_t key, ties;
+  Cut cut;
 };
 
 // Keys order as their values do, and 0, which none has, stands for no candidate.
@@ -58,6 +60,15 @@ class List {
  public:
   __device__ List(Memory& shared, uint32_t k) : shared_(shared), k_(k) {}
 
+  // Sets a threshold that about `rank` of a chunk of samples beat.
+  __device__ void guess(const Run& samples, uint32_t rank) {
+    shared_.keys[threadIdx.x] = samples;
+    threshold_ = max(select<2>(kChunk, rank).key, 1u) - 1;
+  }
+
+  __device__ bool has_enough() const { return size_ >= k_; }
+  __device__ void clear() { size_ = threshold_ = 0; }
+
   // Takes a chunk of candidates, of which this thread's first has the index `first`.
   __device__ void offer(const Run& keys, uint32_t first) {
     for (;; shorten()) {
@@ -76,7 +87,6 @@ class List {
     }
   }
 
-  // At least k candidates have been offered.
   __device__ void store(int* out) {
     if (size_ > k_) shorten();
     __syncthreads();
@@ -101,42 +111,47 @@ class List {
             __reduce_add_sync(kWholeWarp, of_warp)};
   }
 
-  // Finds the k-th highest key a byte at a time. Each warp reads a whole histogram, which saves a barrier.
-  __device__ Cut select() {
+  // Finds the key of this rank among the first `size`, a byte at a time. Its later bytes stay 0.
+  // It ends early, with no ties, if all keys that begin alike are kept.
+  template <int kBytes>
+  __device__ Cut select(uint32_t size, uint32_t rank) {
 #pragma unroll
-    for (Run* histogram : shared_.histograms) flat(histogram)[threadIdx.x] = 0;
+    for (int pass = 0; pass < kBytes; ++pass) flat(shared_.histograms[pass])[threadIdx.x] = 0;
     __syncthreads();
-    Cut cut{0, k_};
+    Cut cut{0, rank};
 #pragma unroll
-    for (int pass = 0; pass < 4; ++pass) {
+    for (int pass = 0; pass < kBytes && cut.ties; ++pass) {
       const int shift = 24 - 8 * pass;
       uint32_t* bins = flat(shared_.histograms[pass]);  // the highest first
 #pragma unroll 4
-      for (uint32_t i = threadIdx.x; i < size_; i += kThreads) {
+      for (uint32_t i = threadIdx.x; i < size; i += kThreads) {
         const uint32_t byte = (flat(shared_.keys)[i] ^ cut.key) >> shift;
         if (byte < 256) atomicAdd(bins + 255 - byte, 1);
       }
       __syncthreads();
-
-      const Run counts = shared_.histograms[pass][lane_id()];
-      uint32_t sum = 0;
-#pragma unroll
-      for (uint32_t count : counts.words) sum += count;
-      uint32_t reached = inclusive_sum(sum) - sum, bins_above = 0, keys_above = 0;
-#pragma unroll
-      for (uint32_t count : counts.words) {
-        reached += count;
-        if (reached < cut.ties) ++bins_above, keys_above = reached;
-      }
-      cut.key |= (255 - __reduce_add_sync(kWholeWarp, bins_above)) << shift;
-      cut.ties -= __reduce_max_sync(kWholeWarp, keys_above);
+      if (threadIdx.x < 32) narrow(cut, shared_.histograms[pass][lane_id()], shift);
+      __syncthreads();
+      cut = shared_.cut;
     }
     return cut;
   }
 
+  // By one warp. The lane whose bins hold the rank publishes the next cut.
+  __device__ void narrow(Cut cut, const Run& counts, int shift) {
+    uint32_t sum = 0;
+#pragma unroll
+    for (uint32_t count : counts.words) sum += count;
+    uint32_t above = inclusive_sum(sum) - sum;
+#pragma unroll
+    for (int i = 0; i < kRun; above += counts.words[i++]) {
+      const uint32_t key = cut.key | (255 - lane_id() * kRun - i) << shift, ties = cut.ties - above;
+      if (ties - 1 < counts.words[i]) shared_.cut = ties == counts.words[i] && key ? Cut{key - 1, 0} : Cut{key, ties};
+    }
+  }
+
   // Leaves the best k of more than k entries.
   __device__ void shorten() {
-    const Cut cut = select();
+    const Cut cut = select<4>(size_, k_);
     constexpr uint32_t kTie = 1 << 16;  // one word counts both the higher keys and the ties
     uint32_t earlier = 0;
     for (uint32_t chunk = 0; chunk < size_; chunk += kChunk) {
@@ -196,6 +211,7 @@ struct Values {
 
 __global__ void __launch_bounds__(kThreads, 4) learned_topk(const __grid_constant__ Params p) {
   __shared__ Memory shared;
+  take_turn();
   const int start = p.starts ? min(max(p.starts[blockIdx.x], 0), p.columns) : 0;
   const int length = (p.ends ? min(max(p.ends[blockIdx.x], start), p.columns) : p.columns) - start;
   int* out = p.out + blockIdx.x * p.out_stride;
@@ -206,25 +222,42 @@ __global__ void __launch_bounds__(kThreads, 4) learned_topk(const __grid_constan
 
   const float* row = p.logits + blockIdx.x * p.row_stride + start;
   const uint32_t lead = reinterpret_cast<uintptr_t>(row) / sizeof(float) % 4, mine = threadIdx.x * kRun - lead;
+  const auto prefetch_run = [&](uint32_t first) {
+    if (first < length) prefetch(row + first);
+  };
   List list(shared, p.k);
-  Values values{};
-  values.load(row, mine, length);
-  for (uint32_t chunk = 0; chunk < length + lead; chunk += kChunk) {
-    const Run keys = values.keys(chunk + mine, length);
-    values.load(row, chunk + kChunk + mine, length);
-    list.offer(keys, chunk + mine);
+  if (length > kCapacity) {
+    // Each thread samples a run of its own part of the row. The rank leaves four standard deviations to spare.
+    const uint32_t first = uint64_t(length) / kRun * threadIdx.x / kThreads * kRun - lead;
+    const float expected = float(p.k) * kChunk / length;
+    Values samples{};
+    samples.load(row, first, length);
+    for (int i = 0; i < kAhead; ++i) prefetch_run(mine + i * kChunk);
+    list.guess(samples.keys(first, length), expected + 4 * sqrtf(expected) + 4);
   }
+  const auto offer_all = [&] {
+    Values values{};
+    values.load(row, mine, length);
+    for (uint32_t chunk = 0; chunk < length + lead; chunk += kChunk) {
+      const Run keys = values.keys(chunk + mine, length);
+      values.load(row, chunk + kChunk + mine, length);
+      prefetch_run(chunk + kAhead * kChunk + mine);
+      list.offer(keys, chunk + mine);
+    }
+  };
+  offer_all();
+  if (!list.has_enough()) list.clear(), offer_all();
   list.store(out);
 }
 
-// The arguments have been checked, and k is at most kMostKept.
+// k is at most kMostKept.
 void topk(Tensor logits, OptionalTensor starts, OptionalTensor ends, Tensor out) {
   const Params params{data<float>(logits), logits.stride(0), data<int>(starts),   data<int>(ends),
                       data<int>(out),      out.stride(0),    int(logits.size(1)), int(out.size(1))};
-  launch<learned_topk, kThreads, 0>(Target(logits), logits.size(0), params);
+  launch<learned_topk, kThreads, 0, kChained>(Target(logits), logits.size(0), params);
 }
 
 }  // namespace
-}  // namespace attn::topk
+}  // namespace attn::v4
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(topk, attn::topk::topk);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(topk, attn::v4::topk);

@@ -1,0 +1,398 @@
+// The FP8 and bf16 products, SM90, on DeepGEMM's instruction wrappers. A persistent CTA takes tiles in a fixed order.
+// A kernel is written once, as a function of the role, and may chain several products through the same ring.
+//
+//   Warps      Role   Work
+//   all but 4  math   multiplies a step, and adds it to the fp32 total with its scales
+//   next 2     scale  decodes each step's scales, so that a math thread needs one factor for a row
+//   next       load   one thread issues TMA
+//   last       store  writes a staged tile, and raises the ready flags
+//
+//   Barrier    Signalled by                   Meaning
+//   filled[s]  load and its bytes, and scale  stage s holds a step
+//   free[s]    math                           it has been read
+//   staged     math                           a tile's results are in shared memory
+//   drained    store                          and have left it
+//
+// Every tile shape adds the steps in the same order, so a row's bits do not depend on the other rows.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cuda/atomic>
+#include <cuda/ptx>
+#include <deep_gemm/common/math.cuh>
+#include <deep_gemm/common/tma_copy.cuh>
+#include <deep_gemm/mma/sm90.cuh>
+#include <deep_gemm/ptx/wgmma.cuh>
+
+#include "attn/accumulator_rows.cuh"
+#include "attn/barrier.cuh"
+#include "attn/panel.cuh"
+#include "product.cuh"
+
+namespace attn::v4 {
+
+inline constexpr int kScaleThreads = 64;
+
+template <class Tile>
+struct GemmMemory {
+  static constexpr int kOutBytes = Tile::kIsStaged ? 2 * Tile::kRows * Tile::kColumns : 0;
+  // More than half of an SM's memory, so that no two CTAs share one.
+  static constexpr uint32_t kStages =
+      ((Tile::kIsStaged ? 216 : 192) * 1024 - kOutBytes) / (128 * (Tile::kRows + Tile::kColumns));
+
+  Panel<Tile::kRows> x[kStages];
+  Panel<Tile::kColumns> weight[kStages];
+  Panel<Tile::kIsStaged ? Tile::kRows : 8> out[2];
+  float row_scales[kStages][Tile::kRows], column_scales[kStages][Tile::kColumns];
+  Barrier filled[kStages], free[kStages], staged, drained;
+
+  // A wider tile's weights reach into `out`.
+  template <class Other>
+  __device__ Panel<Other::kColumns>& weight_of(uint32_t stage) {
+    static_assert(kStages * sizeof(Panel<Other::kColumns>) <= sizeof(weight) + !Other::kIsStaged * sizeof(out));
+    return reinterpret_cast<Panel<Other::kColumns>*>(weight)[stage];
+  }
+};
+
+template <class Memory>
+class Role {
+ public:
+  static constexpr bool kIsMath = false, kIsStore = false;
+
+  __device__ explicit Role(Memory& shared) : shared_(shared) {}
+
+ protected:
+  __device__ void advance() {
+    if (++stage_ == Memory::kStages) stage_ = 0, lap_ ^= 1;
+  }
+
+  Memory& shared_;
+  uint32_t stage_ = 0, lap_ = 0;
+};
+
+template <class Memory>
+struct LoadRole : Role<Memory> {
+  using Role<Memory>::Role;
+
+  template <class Tile, Scaling>
+  __device__ void multiply(const Product& p, Lane lane) {
+    Memory& shared = this->shared_;
+    for (int tile = blockIdx.x - lane.first; tile < p.tiles; tile += lane.blocks) {
+      const Corner corner = p.corner<Tile>(tile);
+      for (int step = 0; step < p.steps; ++step, this->advance()) {
+        const uint32_t stage = this->stage_;
+        shared.free[stage].wait(this->lap_ ^ 1);
+        if (cute::elect_one_sync()) {
+          shared.filled[stage].arrive_expecting(128 * (Tile::kRows + Tile::kColumns));
+          copy(p.x, shared.filled[stage], &shared.x[stage], step, corner.row, corner.group);
+          copy(p.weight, shared.filled[stage], &shared.template weight_of<Tile>(stage), step,
+               corner.group * p.columns + corner.column, 0);
+        }
+        __syncwarp();
+      }
+    }
+    // The next product's stages lie across this one's.
+    if (sizeof(Panel<Tile::kColumns>) > sizeof(shared.weight[0])) {
+      for (uint32_t stage = 0; stage < Memory::kStages; ++stage)
+        shared.free[stage].wait(this->lap_ ^ (stage >= this->stage_));
+    }
+  }
+
+ private:
+  __device__ static void copy(const CUtensorMap& map, Barrier& barrier, void* box, int step, int row, int group) {
+    deep_gemm::tma::copy<64, 0, 128, uint16_t, true>(
+        &map, reinterpret_cast<cutlass::arch::ClusterTransactionBarrier*>(barrier.handle()),
+        static_cast<uint16_t*>(box), 64 * step, row, 1, group);
+  }
+};
+
+// A scale thread's part of the scales of four steps.
+template <class Tile, Scaling kScaling>
+struct ScaleWords {
+  static constexpr bool kByRow = kScaling == Scaling::kByRow;
+  static constexpr int kRows = Tile::kRows / kScaleThreads, kWeights = kByRow ? Tile::kColumns / kScaleThreads : 4;
+
+  uint32_t of_x[kRows], of_weight[kWeights];
+
+  __device__ static int mine(int i) { return i * kScaleThreads + threadIdx.x % kScaleThreads; }
+
+  __device__ void load(const Product& p, Corner corner, int word) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      of_x[i] = p.x_scales.at(min(corner.row + mine(i), p.rows - 1), corner.group)[word * p.x_scales.stride];
+    }
+    const auto& scales = p.weight_scales;
+    const int first = corner.group * p.columns + corner.column;
+#pragma unroll
+    for (int i = 0; i < kWeights; ++i) {
+      of_weight[i] = kByRow ? scales.at(first + mine(i))[word * scales.stride]
+                            : scales.at(first / 128)[min(4 * word + i, p.steps - 1) * scales.stride];
+    }
+  }
+
+  __device__ void decode(int step, float* row_scales, float* column_scales) const {
+    const float of_block = kByRow ? 1 : __uint_as_float(of_weight[step % kWeights]);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) row_scales[mine(i)] = scale_of(of_x[i] >> 8 * step & 255) * of_block;
+#pragma unroll
+    for (int i = 0; kByRow && i < kWeights; ++i) column_scales[mine(i)] = scale_of(of_weight[i] >> 8 * step & 255);
+  }
+};
+
+template <class Memory>
+struct ScaleRole : Role<Memory> {
+  using Role<Memory>::Role;
+
+  template <class Tile, Scaling kScaling>
+  __device__ void multiply(const Product& p, Lane lane) {
+    // A small tile's steps are so short that the loads of several words must be under way at once.
+    constexpr int kAtOnce = Tile::kGroups == 1 ? 4 : 1;
+    constexpr bool kIsScaled = kScaling != Scaling::kNone;
+    for (int tile = blockIdx.x - lane.first; tile < p.tiles; tile += lane.blocks) {
+      const Corner corner = p.corner<Tile>(tile);
+#pragma unroll 1
+      for (int first = 0; first < p.steps; first += 4 * kAtOnce) {
+        ScaleWords<Tile, kScaling> words[kAtOnce];
+#pragma unroll
+        for (int i = 0; kIsScaled && i < kAtOnce; ++i) words[i].load(p, corner, min(first / 4 + i, (p.steps - 1) / 4));
+#pragma unroll
+        for (int i = 0; i < 4 * kAtOnce && first + i < p.steps; ++i, this->advance()) {
+          const uint32_t stage = this->stage_;
+          this->shared_.free[stage].wait(this->lap_ ^ 1);
+          if (kIsScaled)
+            words[i / 4].decode(i % 4, this->shared_.row_scales[stage], this->shared_.column_scales[stage]);
+          this->shared_.filled[stage].arrive();
+        }
+      }
+    }
+  }
+};
+
+template <class Memory>
+struct MathRole : Role<Memory> {
+  static constexpr bool kIsMath = true;
+
+  using Role<Memory>::Role;
+
+  template <class Tile, Scaling kScaling>
+  __device__ void multiply(const Product& p, Lane lane) {
+    for (int tile = blockIdx.x - lane.first; tile < p.tiles; tile += lane.blocks) {
+      float total[Tile::kWaves][Tile::kColumns / 2] = {};
+      int step = 0;
+      if constexpr (kScaling == Scaling::kNone) {
+#pragma unroll 1
+        for (; step < p.steps; ++step) add_unscaled<Tile>(total);
+      } else {
+        // A lone warpgroup has nobody to hide its products' latency behind.
+        constexpr int kAtOnce = Tile::kGroups > 1 ? 1 : Tile::kColumns > 16 ? 2 : 4;
+#pragma unroll 1
+        for (; step + kAtOnce <= p.steps; step += kAtOnce) add_scaled<Tile, kScaling, kAtOnce>(total);
+#pragma unroll 1
+        for (; kAtOnce > 1 && step < p.steps; ++step) add_scaled<Tile, kScaling, 1>(total);
+      }
+      if constexpr (Tile::kIsStaged) {
+        stage_results<Tile>(total);
+      } else {
+        store_results<Tile>(p, p.corner<Tile>(tile), total);
+      }
+    }
+  }
+
+ private:
+  template <class Tile>
+  __device__ int first_row(int wave) const {
+    return (group_ * Tile::kWaves + wave) * 64;
+  }
+
+  // Waits for the next step.
+  __device__ uint32_t next_stage() {
+    const uint32_t stage = this->stage_;
+    this->shared_.filled[stage].wait(this->lap_);
+    this->advance();
+    return stage;
+  }
+
+  template <class Tile, class Instruction, int kCount>
+  __device__ void issue(float (&sum)[kCount], uint32_t stage, int wave, bool accumulate) {
+    const uint64_t x = wgmma::advance(this->shared_.x[stage].channels(0), 128 * first_row<Tile>(wave));
+    const auto& weight = this->shared_.template weight_of<Tile>(stage);
+    wgmma::pin(sum);
+    deep_gemm::ptx::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Instruction::wgmma(wgmma::advance(x, 32 * i), weight.channels(i), sum, accumulate || i > 0);
+    }
+    deep_gemm::ptx::warpgroup_commit_batch();
+  }
+
+  __device__ static float2 read_afresh(const float* source) {
+    float2 pair;
+    asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
+                 : "=f"(pair.x), "=f"(pair.y)
+                 : "r"(cute::cast_smem_ptr_to_uint(source)));
+    return pair;
+  }
+
+  template <class Tile, int kCount>
+  __device__ void add_unscaled(float (&total)[Tile::kWaves][kCount]) {
+    using Instruction = typename deep_gemm::mma::sm90::BF16MMASelector<Tile::kColumns>::type;
+    const uint32_t stage = next_stage();
+#pragma unroll
+    for (int wave = 0; wave < Tile::kWaves; ++wave) issue<Tile, Instruction>(total[wave], stage, wave, true);
+    deep_gemm::ptx::warpgroup_wait<0>();
+#pragma unroll
+    for (auto& sum : total) wgmma::pin(sum);
+    this->shared_.free[stage].arrive();
+  }
+
+  template <class Tile, Scaling kScaling, int kSteps, int kCount>
+  __device__ void add_scaled(float (&total)[Tile::kWaves][kCount]) {
+    using Instruction = typename deep_gemm::mma::sm90::FP8MMASelector<Tile::kColumns>::type;
+    constexpr bool kByRow = kScaling == Scaling::kByRow;
+    Memory& shared = this->shared_;
+    uint32_t stages[kSteps];
+#pragma unroll
+    for (uint32_t& stage : stages) stage = next_stage();
+#pragma unroll
+    for (int wave = 0; wave < Tile::kWaves; ++wave) {
+      float sums[kSteps][kCount], of_row[kSteps][2];
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        issue<Tile, Instruction>(sums[i], stages[i], wave, false);
+        const float* scales = shared.row_scales[stages[i]] + first_row<Tile>(wave);
+        of_row[i][0] = scales[accumulator_row(0)], of_row[i][1] = scales[accumulator_row(1)];
+      }
+      deep_gemm::ptx::warpgroup_wait<0>();
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        wgmma::pin(sums[i]);
+        if (!kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
+        promote<kByRow>(total[wave], sums[i], of_row[i], shared.column_scales[stages[i]]);
+        if (kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
+      }
+    }
+  }
+
+  template <bool kByRow, int kCount>
+  __device__ static void promote(float (&total)[kCount], const float (&sum)[kCount], const float (&of_row)[2],
+                                 const float* column_scales) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      // Read anew for each wave: there are no registers to keep them in.
+      const float2 pair = kByRow ? read_afresh(column_scales + wgmma::column_of(i) + lane_id() % 4 * 2) : float2{1, 1};
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        total[i + j] = fmaf(of_row[j / 2], sum[i + j] * (j % 2 ? pair.y : pair.x), total[i + j]);
+    }
+    wgmma::pin(total);
+  }
+
+  template <class Tile, int kCount>
+  __device__ void stage_results(const float (&total)[Tile::kWaves][kCount]) {
+    this->shared_.drained.wait(tiles_++ % 2 ^ 1);
+#pragma unroll
+    for (int wave = 0; wave < Tile::kWaves; ++wave) {
+      const int row = first_row<Tile>(wave) + threadIdx.x % 128 / 32 * 16 + lane_id() % 16;
+#pragma unroll
+      for (int i = 0; i < kCount / 8; ++i) {
+        uint32_t words[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) words[j] = pack<Bf16>(total[wave][8 * i + 2 * j], total[wave][8 * i + 2 * j + 1]);
+        this->shared_.out[i / 4].store(row, i % 4 * 2 + lane_id() / 16, words);
+      }
+    }
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    this->shared_.staged.arrive();
+  }
+
+  template <class Tile, int kCount>
+  __device__ void store_results(const Product& p, Corner corner, const float (&total)[Tile::kWaves][kCount]) {
+#pragma unroll
+    for (int part = 0; part < 2 * Tile::kWaves; ++part) {
+      const int row = corner.row + first_row<Tile>(part / 2) + accumulator_row(part % 2);
+      uint32_t* out = reinterpret_cast<uint32_t*>(p.out.at(row, corner.group) + corner.column) + lane_id() % 4;
+#pragma unroll
+      for (int i = part % 2 * 2; i < kCount; i += 4) {
+        if (row < p.rows && corner.column + wgmma::column_of(i) < p.columns) {
+          out[wgmma::column_of(i) / 2] = pack<Bf16>(total[part / 2][i], total[part / 2][i + 1]);
+        }
+      }
+    }
+  }
+
+  uint32_t group_ = uniform(threadIdx.x / 128), tiles_ = 0;
+};
+
+// When `multiply` returns, its results have reached memory.
+template <class Memory>
+struct StoreRole : Role<Memory> {
+  static constexpr bool kIsStore = true;
+
+  using Role<Memory>::Role;
+
+  template <class Tile, Scaling>
+  __device__ void multiply(const Product& p, Lane lane) {
+    Memory& shared = this->shared_;
+    for (int tile = blockIdx.x - lane.first; Tile::kIsStaged && tile < p.tiles; tile += lane.blocks, this->lap_ ^= 1) {
+      const Corner corner = p.corner<Tile>(tile);
+      shared.staged.wait(this->lap_);
+      if (lane_id() == 0) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          cute::SM90_TMA_STORE_3D::copy(&p.out_map, &shared.out[i], corner.column + 64 * i, corner.row, corner.group);
+        }
+        cuda::ptx::cp_async_bulk_commit_group();
+        cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+        shared.drained.arrive();
+        if (p.readiness.flags) announce(p, corner.row, min(corner.row + Tile::kRows, p.rows));
+      }
+      __syncwarp();
+    }
+  }
+
+ private:
+  // A flag's counter adds up its rows, once for each tile.
+  __device__ static void announce(const Product& p, int first, int last) {
+    const auto& [flags, counters, rows_per_flag] = p.readiness;
+    const uint32_t across = p.tiles / p.row_tiles;
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+    for (int flag = rows_per_flag.div(first); flag <= rows_per_flag.div(last - 1); ++flag) {
+      const int begin = flag * rows_per_flag.divisor, end = begin + min(rows_per_flag.divisor, p.rows - begin);
+      const uint32_t mine = min(end, last) - max(begin, first);
+      cuda::atomic_ref<uint32_t, cuda::thread_scope_device> counter(counters[flag]);
+      if (counter.fetch_add(mine, cuda::memory_order_acq_rel) + mine == (end - begin) * across) {
+        cuda::atomic_ref<int, cuda::thread_scope_device>(flags[flag]).store(1, cuda::memory_order_release);
+      }
+    }
+  }
+};
+
+// Calls `start()` in every thread, and then `work(role)`.
+template <class Tile, class Start, class Work>
+__device__ void take_roles(Start start, Work work) {
+  using Memory = GemmMemory<Tile>;
+  static_assert(sizeof(Memory) <= 227 * 1024, "a Hopper block has 227 KiB of shared memory");
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Memory*>(memory);
+  if (const uint32_t i = threadIdx.x; i < Memory::kStages) {
+    shared.filled[i].init(1 + kScaleThreads);
+    shared.free[i].init(Tile::kMathThreads);
+  }
+  if (threadIdx.x == 0) shared.staged.init(Tile::kMathThreads), shared.drained.init(1);
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  __syncthreads();
+  start();
+
+  const auto as = [&](auto role) { work(role); };
+  const int warp = uniform(int(threadIdx.x / 32)) - Tile::kMathThreads / 32;
+  if (warp < 0) {
+    if (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<232>();
+    as(MathRole<Memory>(shared));
+  } else {
+    if (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
+    warp < 2 ? as(ScaleRole<Memory>(shared)) : warp == 2 ? as(LoadRole<Memory>(shared)) : as(StoreRole<Memory>(shared));
+  }
+}
+
+}  // namespace attn::v4

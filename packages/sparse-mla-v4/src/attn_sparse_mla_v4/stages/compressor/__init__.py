@@ -1,0 +1,1 @@
+"""Pools tokens into entries."""

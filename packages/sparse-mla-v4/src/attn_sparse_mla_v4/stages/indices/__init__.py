@@ -1,0 +1,1 @@
+"""From a selection to the indices that attention takes."""

@@ -1,0 +1,1 @@
+"""The FP8 projections, alone and fused with their neighbours."""
