@@ -32,7 +32,9 @@ def test_the_hopper_image(tmp_path):
     assert len(products) == 8
     # Short of registers, ptxas waits after each instruction, and not after every fourth.
     assert all(0 < 4 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[QH]GMMA", code)) for code in products)
-    wide, narrow = ([code for code in functions if name in code.partition("\n")[0]] for name in ("wide", "narrow"))
+    wide, narrow = (
+        [code for code in functions if name in code.partition("\n")[0]] for name in ("mla_wide", "mla_narrow")
+    )
     assert len(wide) == len(narrow) == 2
     assert all("USETMAXREG" in code and "HMMA" in code for code in narrow)
     for code in wide:
