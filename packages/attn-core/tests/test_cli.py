@@ -58,7 +58,7 @@ def test_verify_makes_unproven_code_eligible(attn):
     question = ("explain", "--dtype", "fp32", "--head-dim", 16, "--json")
     before = json.loads(attn(*question))
     assert before["selected"] != "right"
-    assert "run `attn verify right`" in before["candidates"][0]["reasons"][0]
+    assert "run `attn verify right`" in next(x for x in before["candidates"] if x["name"] == "right")["reasons"][0]
     assert "run `attn verify right`" in attn("doctor", status=1)
     assert "7 passed, 0 failed" in attn("verify", "right")
     assert json.loads(attn(*question))["selected"] == "right"

@@ -56,6 +56,8 @@ class Problem:
     options: Mapping[str, Any]
     times_seen: Tensor
     """[B, H, Sq, Sk]: how often each key enters each query's softmax. It restates the options independently."""
+    positions: Tensor | None = None
+    """[B, Sq], for ALiBi: the key at which each query stands."""
 
     def plain(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Dense attention as one would write it in PyTorch, kept in the inputs' dtype throughout."""
@@ -63,7 +65,20 @@ class Problem:
         scale = self.options.get("scale") or 1 / math.sqrt(q.shape[3])
         sees_any = self.times_seen.bool().any(-1, keepdim=True)
         bias = self.times_seen.float().log().where(sees_any, 0).to(q.dtype)
-        weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) * scale + bias).softmax(-1) * sees_any
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * scale
+        if cap := self.options.get("softcap"):
+            scores = cap * (scores / cap).tanh()
+        if (slopes := self.options.get("alibi_slopes")) is not None and self.positions is not None:
+            distances = (self.positions[:, None, :, None] - torch.arange(k.shape[1], device=k.device)).abs()
+            scores = scores - (slopes[..., None, None] * distances).to(q.dtype)
+        if score_mod := self.options.get("score_mod"):
+            scores = score_mod(
+                scores, *torch.meshgrid(*(torch.arange(n, device=q.device) for n in scores.shape), indexing="ij")
+            )
+        logits = scores + bias
+        if (sink := self.options.get("sink")) is not None:
+            logits = torch.cat([logits, sink.to(q.dtype)[:, None, None].expand_as(logits[..., :1])], dim=3)
+        weights = logits.softmax(-1)[..., : k.shape[1]] * sees_any
         return torch.einsum("bhqk,bkhd->bqhd", weights, v)
 
 

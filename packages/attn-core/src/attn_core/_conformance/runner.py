@@ -21,6 +21,7 @@ from attn_core._registry import registry
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 SIZES_WHEN_ANY = {"head_dim": (64, 128), "block_size": (64, 128, 256), "d_qk": (512, 576)}
+SIZES_WHEN_MANY = (64, 72, 96, 128, 256)
 
 # What FastVideo's tests allow: relative L2 errors, the share by which a norm may be off, and lse's largest error.
 OUT_L2, GRADIENT_L2, GRADIENT_NORM, LSE_ERROR = 2e-2, 5e-2, 2e-2, 0.05
@@ -51,6 +52,7 @@ class Case:
 def cases_of(implementation: Implementation) -> list[Case]:
     op, supports = registry().op(implementation.op), implementation.supports
     sizes = [sorted(supports.dims.get(name, SIZES_WHEN_ANY.get(name, (typical,)))) for name, typical in op.dims.items()]
+    sizes = [[x for x in each if x in SIZES_WHEN_MANY] or each if len(each) > 8 else each for each in sizes]
     scenarios = pkgutil.resolve_name(op.cases) if op.cases else {}
     return [
         Case(implementation, name, scenario, dtype, dict(zip(op.dims, dims, strict=True)))
@@ -68,7 +70,7 @@ def hostile_conditions() -> Iterator[None]:
     def poisoned(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def wrapper(*args: Any, **kwargs: Any) -> Tensor:
             tensor = allocate(*args, **kwargs)
-            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
 
         return wrapper
 

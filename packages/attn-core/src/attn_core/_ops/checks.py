@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
+from attn_core import _settings
 from attn_core._errors import one_of, short_name
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -38,6 +39,11 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], devi
 
 def can_read(x: Tensor) -> bool:
     return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def reads_contents(x: Tensor) -> bool:
+    """Whether to check what a tensor holds: always on the CPU, where that costs no wait."""
+    return not torch.compiler.is_compiling() and (x.is_cpu or _settings.switch("ATTN_CHECK")) and can_read(x)
 
 
 def check_range(name: str, values: Tensor, low: int, high: int, used: Tensor | bool = True) -> None:
@@ -108,7 +114,7 @@ def autocast_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
     return (autocast(q), autocast(k), autocast(v)) if torch._C._is_any_autocast_enabled() else (q, k, v)
 
 
-def check_qkv(q: Tensor, k: Tensor, v: Tensor, *, any_value_dim: bool = False) -> None:
+def check_qkv(q: Tensor, k: Tensor, v: Tensor, *, any_value_dim: bool = False, any_batch: bool = False) -> None:
     check_activation("q", q, FLOATS, None)
     dtypes, device = (q.dtype,), q.device
     check_activation("k", k, dtypes, device)
@@ -116,6 +122,7 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, *, any_value_dim: bool = False) -
 
     batch, _, heads, dim = q.shape
     k_batch, keys, kv_heads, k_dim = k.shape
+    batch = k_batch if any_batch else batch
     if dim == 0:
         raise ValueError(f"q has shape {tuple(q.shape)}; its head_dim must be at least 1")
     if k_batch != batch or k_dim != dim:

@@ -1,0 +1,1 @@
+"""The mask types of `attention`. `attn_core.masks` exports them."""
