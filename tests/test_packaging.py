@@ -15,14 +15,14 @@ import release
 from attn_build import toolchain
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="images are built on Linux")
-PLUGINS = ("attn_sparse_mla_v4", "attn_vsa")
+PLUGINS = ("attn_sm120_fwd", "attn_sparse_mla_v4", "attn_vsa")
 
 
 @pytest.fixture(scope="module")
 def dist(checkout, run, tmp_path_factory):
     """A release built as on a machine with neither a CUDA toolkit nor the submodules."""
     out = tmp_path_factory.mktemp("dist")
-    archs = "8.0;9.0" if sys.platform == "linux" else "none"
+    archs = "9.0" if sys.platform == "linux" else "none"
     run(sys.executable, "tools/release.py", "--out", out, cwd=checkout, TORCH_CUDA_ARCH_LIST=archs, CUDA_HOME="wheels")
     return out
 
@@ -37,6 +37,8 @@ def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
     assert found == [(name, suffix) for name in ("attn_core", "attn_kernels", *PLUGINS) for suffix in (".gz", ".whl")]
     assert sorted(release.requirements_of(next(dist.glob("attn_kernels*.whl")))) == [
         "attn-core~=0.1.0",
+        "attn-sm120-fwd~=0.1.0; extra == 'all'",
+        "attn-sm120-fwd~=0.1.0; extra == 'sm120-fwd'",
         "attn-sparse-mla-v4~=0.1.0; extra == 'all'",
         "attn-sparse-mla-v4~=0.1.0; extra == 'sparse-mla-v4'",
         "attn-vsa~=0.1.0; extra == 'all'",
@@ -52,14 +54,11 @@ def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
 def test_a_wheel_holds_the_listed_images_and_their_notices(dist, package):
     (path,) = dist.glob(f"{package}-*-py3-none-linux_*.whl")
     with zipfile.ZipFile(path) as wheel:
-        targets = ["sm_90a"] if package == "attn_vsa" else ["sm_80", "sm_90a"]
-        assert sorted(x for x in wheel.namelist() if x.endswith(".so")) == [
-            f"{package}/_images/{x}.so" for x in targets
-        ]
+        assert [name for name in wheel.namelist() if name.endswith(".so")] == [f"{package}/_images/sm_90a.so"]
         image = wheel.read(f"{package}/_images/sm_90a.so")
         entry = json.loads(wheel.read(f"{package}/_images/manifest.json"))["images"][-1]
         assert (entry["target"], entry["sha256"]) == ("sm_90a", hashlib.sha256(image).hexdigest())
-        if package != "attn_vsa":
+        if package == "attn_sparse_mla_v4":
             assert b"DeepSeek" in wheel.read(f"{package}/_images/licenses/deep_gemm/LICENSE")
         assert b"BSD-3-Clause" in wheel.read(f"{package}/_images/licenses/cutlass/LICENSE.txt")
         assert b"Apache License" in wheel.read(f"{package}/_images/licenses/tvm-ffi/LICENSE")
@@ -194,4 +193,4 @@ def test_the_manuals_plugin_installs_is_chosen_and_conforms(checkout, dist, venv
     venv.install("--find-links", dist, example)
     assert json.loads(venv.run("attn", "explain", "--json"))["selected"] == "example.sdpa"
     summary = venv.run("python", "-m", "pytest", "-q", "-c", example / "pyproject.toml", example / "test_example.py")
-    assert re.search(r"\b48 passed, 60 skipped", summary)
+    assert re.search(r"\b48 passed, 186 skipped", summary)

@@ -14,6 +14,8 @@ _SECTION = re.compile(r"(?<=<!-- support table -->\n).*?(?=<!-- end of support t
 
 
 def _listing(values: Collection[object] | None) -> str:
+    if isinstance(values, range):
+        return f"{values[0]} to {values[-1]} by {values.step}"
     return "any" if values is None else ", ".join(short_name(value) for value in values)
 
 

@@ -45,9 +45,8 @@ def test_the_hopper_image(tmp_path):
         assert "BRA.DIV" not in code
 
 
-@pytest.mark.parametrize("arch", ["10.0a", "12.0"])
+@pytest.mark.parametrize("arch", ["8.0", "12.0"])
 def test_the_row_and_selection_kernels_on_other_gpus(arch, tmp_path):
-    """The packaging tests build them for 8.0."""
     usage, functions = built_image(HERE.parent, tmp_path, arch)
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     for name in ("learned_topk", "v4_quantize", "v4_insert_rows", "v4_compress", "v4_combine_indices"):

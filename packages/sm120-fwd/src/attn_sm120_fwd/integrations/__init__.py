@@ -1,0 +1,1 @@
+"""Our attention in other libraries' models."""

@@ -1,0 +1,82 @@
+"""A mask as the kernels read it, and the classes of its tiles."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_core import attention, explain, masks
+from attn_core._custom_ops import on_own_device
+from attn_core._masks.kinds import Mask, Plain, listed_blocks
+from attn_core.plugin import load_image
+from attn_sm120_fwd import tiling
+
+DENSE, SLICES, INTERVALS, BLOCK_LISTS = range(1, 5)
+
+
+class Encoded(NamedTuple):
+    """csrc/mma/masks.cuh's `Mask`."""
+
+    table: Tensor | None = None
+    kind: int = 0
+    block_queries: int = 1
+    block_keys: int = 1
+
+
+class Plan(NamedTuple):
+    encoded: Encoded
+    words: Tensor
+    made_for: tuple[int, ...]
+
+
+def encode(mask: Plain, queries: int, keys: int) -> Encoded:
+    if isinstance(mask, masks.Slices):
+        types = torch.zeros_like(mask.q_ranges[:, :1]) if mask.types is None else mask.types[:, None]
+        return Encoded(torch.cat([mask.q_ranges, mask.k_ranges, types], dim=1)[None, None], SLICES)
+    if isinstance(mask, masks.Intervals):
+        return Encoded(mask.bounds[(None,) * (4 - mask.bounds.ndim)][..., :queries].mT, INTERVALS)
+    if isinstance(mask, masks.BlockLists):
+        return Encoded(listed_blocks(mask), BLOCK_LISTS, *mask.block_size)
+    whole = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, queries, keys)
+    shared = (slice(1 if stride == 0 else None) for stride in whole.stride()[:2])
+    return Encoded(whole[tuple(shared)], DENSE)
+
+
+def cut_of(q: Tensor, k: Tensor, table: Tensor | None, keys: int, packed: int = 0) -> tiling.Cut:
+    """Heads with masks of their own cannot share a tile."""
+    group = q.shape[2] // k.shape[2]
+    pack = 1 if table is not None and table.shape[1] > 1 else group
+    return tiling.cut(tiling.machine_of(q.device), tuple(q.shape), pack, group, keys, packed)
+
+
+def key_of(q: Tensor, k: Tensor, cut: tiling.Cut) -> tuple[int, ...]:
+    """All that a plan depends on besides its mask: the last arguments of the plan kernel."""
+    shape = tiling.TILINGS[cut.tiling]
+    return q.shape[1], k.shape[1], shape.rows, shape.keys, cut.pack
+
+
+def classify(table: Tensor, kind: int, block_queries: int, block_keys: int, key: tuple[int, ...]) -> Tensor:
+    queries, keys, tile_rows, tile_keys, pack = key
+    sizes = -(-queries * pack // tile_rows), 2 * -(-keys // (32 * tile_keys))
+    words = table.new_empty(*table.shape[:2], *sizes, dtype=torch.int32)
+    load_image("attn_sm120_fwd", table.device).plan(table, words, kind, block_queries, block_keys, *key)
+    return words
+
+
+def prepare_mask(mask: Mask, q: Tensor, k: Tensor) -> masks.Prepared:
+    """Classes the mask's tiles once, for all `attention` calls with these shapes of q and k, such as a model's layers.
+
+    It does not wait for the device. With other shapes, or on another backend, the result acts as the plain mask.
+    """
+    plain = mask.mask if isinstance(mask, masks.Prepared) else mask
+    with torch.no_grad():
+        is_ours = not torch.compiler.is_compiling() and explain(attention, q, k, k, mask=plain).selected == "sm120.mma"
+    if (
+        not is_ours
+        or not q.numel()
+        or not k.numel()
+        or (encoded := encode(plain, q.shape[1], k.shape[1])).table is None
+    ):
+        return masks.Prepared(plain, None)
+    key = key_of(q, k, cut_of(q, k, encoded.table, k.shape[1]))
+    return masks.Prepared(plain, Plan(encoded, on_own_device(classify, *encoded, key), key))

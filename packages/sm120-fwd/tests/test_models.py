@@ -1,0 +1,74 @@
+"""transformers models with our attention and with SDPA."""
+
+import pytest
+import torch
+
+from attn_core import use_backend
+from attn_sm120_fwd.integrations.transformers import register
+
+transformers = pytest.importorskip("transformers")
+GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+
+
+def results(model, implementation, inputs):
+    """The logits of real tokens under left padding and under 4D masks, and greedy tokens from both kinds of cache."""
+    model.set_attn_implementation(implementation)
+    ids, is_real = inputs["input_ids"], inputs["attention_mask"].bool()
+    visible = torch.ones(len(ids), 1, ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
+    visible[..., 3:, 1] = False
+    additive = torch.zeros_like(visible, dtype=model.dtype).masked_fill(~visible, torch.finfo(model.dtype).min)
+    with torch.no_grad():
+        logits = [model(**inputs).logits[is_real]]
+        logits += [model(ids, attention_mask=mask).logits.flatten(0, 1) for mask in (visible, additive)]
+        static = model.generate(ids[:1], **GREEDY, cache_implementation="static", disable_compile=True)
+        return torch.cat(logits).float(), torch.cat([model.generate(**inputs, **GREEDY), static])
+
+
+def test_a_pretrained_model():
+    name = "openai-community/gpt2"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    inputs = tokenizer(["The quick brown fox jumps over the", "Paris is"], padding=True, return_tensors="pt")
+    (logits, tokens), (expected_logits, expected_tokens) = (
+        results(model, each, inputs) for each in (register(), "sdpa")
+    )
+    torch.testing.assert_close(logits, expected_logits, rtol=1e-5, atol=1e-3)
+    assert torch.equal(tokens, expected_tokens)
+
+
+SMALL = {"vocab_size": 99, "num_hidden_layers": 2, "intermediate_size": 64}
+
+
+@pytest.mark.parametrize("kind", ["Gemma2", "GptOss"])
+def test_windows_caps_sinks_and_biases_against_eager_attention(kind):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4}
+    extras = {"attn_logit_softcapping": 0.01} if kind == "Gemma2" else {"num_local_experts": 4}
+    model = transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, f"{kind}Config")(**SMALL, **sizes, **extras)
+    ).eval()
+    ids, outputs = torch.randint(99, (2, 11)), []
+    for implementation in (register(), "eager"):
+        model.set_attn_implementation(implementation)
+        outputs.append(
+            [model(ids, attention_mask=mask).logits for mask in (None, torch.arange(121.0).view(1, 1, 11, 11) % 3)]
+        )
+    torch.testing.assert_close(*outputs)
+
+
+@pytest.mark.gpu
+def test_locate_anythings_head_shape_on_a_gpu():
+    torch.manual_seed(0)
+    config = transformers.Qwen2Config(**SMALL, hidden_size=2048, num_attention_heads=16, num_key_value_heads=2)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().cuda()
+    is_real = torch.arange(300) >= torch.tensor([[0], [77]])
+    inputs = {"input_ids": torch.randint(1, 99, (2, 300)).cuda(), "attention_mask": is_real.long().cuda()}
+    exact, _ = results(model, "sdpa", inputs)
+    theirs, expected_tokens = results(model.half(), "sdpa", inputs)
+    with use_backend("sm120.mma"):
+        ours, tokens = results(model, register(), inputs)
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+    assert torch.equal(tokens, expected_tokens)
