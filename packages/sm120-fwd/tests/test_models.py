@@ -25,10 +25,10 @@ def results(model, implementation, inputs):
 
 
 def test_a_pretrained_model():
-    name = "openai-community/gpt2"
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     inputs = tokenizer(["The quick brown fox jumps over the", "Paris is"], padding=True, return_tensors="pt")
