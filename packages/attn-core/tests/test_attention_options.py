@@ -17,7 +17,7 @@ def picture(mask, queries, keys):
     return " ".join("".join(str(int(x)) for x in row) for row in masks.dense(mask, queries, keys)[0, 0])
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if "dropout" not in name])
 def test_the_reference_and_its_gradients_equal_the_scenarios_plain_attention(name):
     problem = SCENARIOS[name](
         Inputs(torch.device("cpu"), torch.float64, {"head_dim": 8}, torch.Generator().manual_seed(0))

@@ -15,7 +15,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.dtype == torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.dtype == torch.float32 and "dropout" not in case.name], ids=str
+)
 def test_equals_dense_attention_in_fp64(case):
     problem = case.scenario(case.inputs(CPU))
     qkv = [x.double().requires_grad_() for x in problem.qkv]

@@ -112,7 +112,7 @@ def test_the_reference_on_a_gpu_warns_once_with_the_reasons(declare):
 def test_a_repeated_call_is_not_resolved_again(monkeypatch):
     attention(X, X, X)
     monkeypatch.setattr("attn_core._resolution.explain_call", None)
-    longer = X.repeat(1, 2, 1, 1)
+    longer = torch.ones(1, 7, 2, 16)  # within the same power of two
     assert torch.equal(attention(longer, longer, longer), longer)
 
 

@@ -2,14 +2,16 @@
 
 import enum
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
 
+from attn_core._details import Details
 from attn_core._device import Device, arch_name
 from attn_core._errors import one_of, short_name
+from attn_core._libraries import Library, Versions
 
 if TYPE_CHECKING:
     from attn_core._ops.contract import Op
@@ -19,7 +21,7 @@ API_VERSION = 1
 
 @dataclass(frozen=True)
 class Call:
-    """All that the choice of a backend may depend on. Lengths, counts and masks are not part of it."""
+    """All that the choice of a backend may depend on. Exact lengths, counts and masks are not part of it."""
 
     op: str
     device: Device
@@ -27,6 +29,8 @@ class Call:
     dims: tuple[tuple[str, int], ...]
     features: tuple[str, ...] = ()
     needs_grad: bool = False
+    details: Details | None = None
+    """Only `attention` has them."""
 
     def __str__(self) -> str:
         parts = [short_name(self.dtype), *(f"{name}={size}" for name, size in self.dims), *self.features]
@@ -85,6 +89,8 @@ class Evidence(enum.Enum):
     SAME_SOURCE = "same source run on Hopper"
     EMULATED = "emulated"
     COMPILED = "compiled only"
+    NOT_RUN = "not run"
+    """For a call into another library, whose own makers test its kernels."""
 
 
 def _check_target(owner: str, target: object) -> None:
@@ -115,11 +121,23 @@ class Implementation:
     """Another backend that computes its gradients, and so must accept calls that need them."""
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
     """By architecture. If none of it is from a real GPU, `attn verify` must pass before it is chosen."""
+    library: Library | None = None
+    """The other project's package that it calls."""
+    rules: Callable[[Call, Versions], Iterable[str]] | None = None
+    """Gives the refusals that `supports` cannot state. It is pure, and asked only if the device and library suit."""
+    confirm: str | None = None
+    """As "module:function", which gives the installed library's own reasons to refuse a call on a real device."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name):
             raise ValueError(f"Implementation's name is {self.name!r}; it takes letters, digits, '.', '_' and '-'")
         _check_target(f"forward of {self.name}", self.forward)
+        if self.confirm is not None:
+            _check_target(f"confirm of {self.name}", self.confirm)
+        if not isinstance(self.library, Library | None):
+            raise TypeError(f"library of {self.name} is {self.library!r}; it takes a Library or None")
+        if self.rules is not None and not callable(self.rules):
+            raise TypeError(f"rules of {self.name} is {self.rules!r}; it takes a function or None")
         if not isinstance(self.supports, Support):
             raise TypeError(f"supports of {self.name} is {self.supports!r}; it takes a Support")
         if not isinstance(self.priority, int):
@@ -129,7 +147,7 @@ class Implementation:
 
     @property
     def needs_verification(self) -> bool:
-        return bool(self.evidence) and not {Evidence.HARDWARE, Evidence.SAME_SOURCE} & set(self.evidence.values())
+        return bool(self.evidence) and set(self.evidence.values()) <= {Evidence.EMULATED, Evidence.COMPILED}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,3 +176,5 @@ class Plugin:
     demos: Sequence[Command] = ()
     benchmarks: Sequence[Command] = ()
     commands: Sequence[Command] = ()
+    ranking: Callable[[Call, Sequence[Implementation], Versions], Sequence[str]] | None = None
+    """Orders the backends' names for a call, in place of their priorities. Those that it leaves out come last."""

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from attn_core import _gpus
+
 
 @dataclass(frozen=True)
 class Device:
@@ -17,6 +19,13 @@ class Device:
     multiprocessors: int = 0
     described: bool = False
     """Not present on this machine. Everything counts as built and verified for it."""
+    shared_memory: int = 0
+    """The bytes that a block can opt in to."""
+
+    @property
+    def tensor_cores(self) -> str | None:
+        """Its fastest instructions: "mma.sync", "wgmma" or "tcgen05"."""
+        return _gpus.architecture(self.capability).tensor_cores if self.capability else None
 
     @property
     def arch(self) -> str:
@@ -36,15 +45,14 @@ def query(device: torch.device) -> Device:
     facts = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Device("rocm", name=facts.name)
-    return Device("cuda", (facts.major, facts.minor), facts.name, facts.multi_processor_count)
+    capability, shared = (facts.major, facts.minor), facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Device("cuda", capability, facts.name, facts.multi_processor_count, shared_memory=shared)
 
 
 def describe(gpu: str) -> Device:
-    """Turn "sm90", "sm_90a" or "9.0" into a device."""
-    match = re.fullmatch(r"(?:sm_?(\d{1,2})|(\d{1,2})\.)(\d)[af]?", gpu.strip().lower())
-    if not match:
-        raise ValueError(f"gpu is {gpu!r}; it takes an architecture such as sm90 or 9.0")
-    return Device("cuda", (int(match[1] or match[2]), int(match[3])), described=True)
+    """Turn "sm90", "sm_90a", "9.0" or "H100" into a device."""
+    capability = _gpus.capability_of(gpu)
+    return Device("cuda", capability, described=True, shared_memory=_gpus.architecture(capability).shared_kib * 1024)
 
 
 def default_device() -> torch.device:

@@ -10,6 +10,7 @@ import torch
 
 from attn_core import _device, _resolution, _settings
 from attn_core._declarations import Call
+from attn_core._details import Details
 from attn_core._registry import registry
 from attn_core._resolution import Explanation
 
@@ -25,6 +26,7 @@ class _Scope(threading.local):
     def __init__(self) -> None:
         self.pinned: str | None = None
         self.explaining = False
+        self.rehearsing = False
 
 
 class _Explained(BaseException):
@@ -34,8 +36,13 @@ class _Explained(BaseException):
         self.explanation = explanation
 
 
+class _Rehearsed(BaseException):
+    """Likewise for `rehearse`. Its argument is the backend's name."""
+
+
 _scope = _Scope()
 _chosen: dict[tuple[object, ...], str] = {}
+_names: dict[str, str] = {}
 _plans: dict[tuple[object, ...], Any] = {}
 _loaded = types.ModuleType(f"{__name__}.loaded")  # a module, whose attributes torch.compile reads afresh
 
@@ -46,18 +53,19 @@ def _choose(*description: Any) -> str:
     if key in _chosen:
         return _chosen[key]
 
-    op, device, dtype, dims, features, needs_grad, backend, scope_pin, explaining = description
-    call = Call(op, _device.query(device), dtype, dims, features, needs_grad)
+    op, device, dtype, dims, features, needs_grad, details, backend, scope_pin, explaining = description
+    call = Call(op, _device.query(device), dtype, dims, features, needs_grad, Details(*details) if details else None)
     pins = {"backend": backend, "use_backend": scope_pin, "ATTN_BACKEND": _settings.pinned_backend()}
     source = next((source for source, name in pins.items() if name is not None), "backend")
     pinned = pins[source]
     if pinned is not None and source != "backend" and registry().op(op).auxiliary:
         pinned = pinned if any(each.op == op for each in registry().named(pinned, source)) else None
-    explanation = _resolution.explain_call(call, pinned, source)
+    explanation = _resolution.explain_call(call, pinned, source, thorough=explaining)
     if explaining:
         raise _Explained(explanation)
     implementation = _resolution.choose(explanation)
     attribute = f"backend_{id(implementation)}"
+    _names[attribute] = implementation.name
     setattr(_loaded, attribute, _resolution.load(implementation, call.device))
     _chosen[key] = attribute
     return attribute
@@ -74,6 +82,7 @@ def resolve(
     dims: tuple[tuple[str, int], ...],
     features: tuple[str, ...],
     backend: str | None,
+    details: tuple[object, ...] = (),
 ) -> Callable[..., Any]:
     """The function that serves a call. `tensors` are its differentiable inputs; the first gives device and dtype."""
     if backend is not None and not isinstance(backend, str):
@@ -84,8 +93,10 @@ def resolve(
         for tensor in tensors:
             needs_grad = needs_grad or tensor.requires_grad
     attribute = _choose(
-        op, first.device, first.dtype, dims, features, needs_grad, backend, scope.pinned, scope.explaining
+        op, first.device, first.dtype, dims, features, needs_grad, details, backend, scope.pinned, scope.explaining
     )
+    if scope.rehearsing:
+        raise _Rehearsed(_names[attribute])
     forward: Callable[..., Any] = getattr(_loaded, attribute)
     return forward
 
@@ -115,9 +126,10 @@ def planned(plan: Callable[..., T], tensors: tuple[torch.Tensor | None, ...], op
 
 
 def forget_choices() -> None:
-    """For tests that change what is installed."""
+    """For when what is installed or tuned has changed."""
     _chosen.clear()
     _plans.clear()
+    vars(registry()).pop("versions", None)
 
 
 @contextlib.contextmanager
@@ -151,3 +163,19 @@ def explain(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs)
     finally:
         _scope.explaining = previous
     raise ValueError(f"function is {function!r}, which called no attention op; it takes one that does")
+
+
+def rehearse(function: Callable[[], object], *, is_final: bool) -> str | None:
+    """The backend that the function's call to `attention` gets, through the cache and with no launch.
+
+    It raises what the call would. If `is_final`, that call follows, so an enclosing `explain` can stop here.
+    """
+    previous = _scope.explaining, _scope.rehearsing
+    _scope.explaining, _scope.rehearsing = _scope.explaining and is_final, True
+    try:
+        function()
+    except _Rehearsed as stopped:
+        return str(stopped.args[0])
+    finally:
+        _scope.explaining, _scope.rehearsing = previous
+    return None

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 
+from attn_core import _libraries
 from attn_core._declarations import API_VERSION, Command, Implementation, Plugin
 from attn_core._errors import UnsupportedError, one_of, warn_once
+from attn_core._libraries import Library, Versions
 from attn_core._ops.contract import REFERENCE, Op
 
 GROUP = "attn_kernels.plugins"
@@ -34,6 +36,14 @@ class Registry:
     def plugins(self) -> list[Plugin]:
         return [entry.plugin for entry in self.installed if entry.plugin]
 
+    @property
+    def libraries(self) -> list[Library]:
+        return list({each.library.name: each.library for each in self.implementations if each.library}.values())
+
+    @functools.cached_property
+    def versions(self) -> Versions:
+        return _libraries.installed(self.libraries)
+
     def op(self, name: str) -> Op:
         if name not in self.ops:
             raise ValueError(f"op is {name!r}; it takes {one_of(self.ops)}")
@@ -59,6 +69,8 @@ class Registry:
         for values, kind in [*members, ([*plugin.demos, *plugin.benchmarks, *plugin.commands], Command)]:
             if strangers := [value for value in values if not isinstance(value, kind)]:
                 raise TypeError(f"lists {strangers[0]!r} where it takes {kind.__name__} objects")
+        if plugin.ranking is not None and not callable(plugin.ranking):
+            raise TypeError(f"has {plugin.ranking!r} as its ranking, where it takes a function")
         added = [*(op.reference_implementation() for op in plugin.ops), *plugin.implementations]
         taken = {(each.op, each.name) for each in self.implementations}
         for each in added:

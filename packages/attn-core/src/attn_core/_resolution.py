@@ -10,6 +10,7 @@ from attn_core import _images, _settings, _verified
 from attn_core._declarations import Call, Implementation
 from attn_core._device import Device
 from attn_core._errors import UnsupportedError, warn_once
+from attn_core._libraries import Versions
 from attn_core._ops.contract import REFERENCE
 from attn_core._registry import registry
 
@@ -68,6 +69,8 @@ def load_problem(implementation: Implementation, device: Device) -> str | None:
     try:
         load(implementation, device)
     except Exception as error:
+        if library := implementation.library:
+            return f"{library.name} fails to import ({type(error).__name__}: {error}); reinstall or remove it"
         return f"fails to load ({type(error).__name__}: {error}); reinstall its package"
     return None
 
@@ -119,10 +122,15 @@ def installation_problems(implementation: Implementation, device: Device, *, pin
     return problems
 
 
-def assess(implementation: Implementation, call: Call, *, pinned: bool) -> Candidate:
-    reasons = implementation.supports.refusals(call)
+def assess(implementation: Implementation, call: Call, versions: Versions, *, pinned: bool) -> Candidate:
+    library, supports = implementation.library, implementation.supports
+    reasons, unsuited = supports.refusals(call), library.refusal(versions) if library else None
+    if implementation.rules and not unsuited and not supports.device_refusals(call.device):
+        reasons += implementation.rules(call, versions)
     if forbidden(implementation):
         reasons.append("compiles at run time, which ATTN_AOT_ONLY=1 forbids")
+    if library and unsuited:
+        return Candidate(implementation.name, (unsuited, *reasons), fixable=library.name in versions and not reasons)
     if reasons:
         return Candidate(implementation.name, tuple(reasons))
 
@@ -130,27 +138,50 @@ def assess(implementation: Implementation, call: Call, *, pinned: bool) -> Candi
     fixable = bool(reasons)
     if call.needs_grad and (lender_name := implementation.backward_from):
         lender = next((each for each in registry().ranked(call.op) if each.name == lender_name), None)
-        refusals = assess(lender, call, pinned=pinned).reasons if lender else ("is not installed",)
+        refusals = assess(lender, call, versions, pinned=pinned).reasons if lender else ("is not installed",)
         reasons += [f"takes its backward from {lender_name}: {reason}" for reason in refusals]
     return Candidate(implementation.name, tuple(reasons), fixable)
 
 
-def explain_call(call: Call, pinned: str | None, pin_source: str = "backend") -> Explanation:
-    """Assess every implementation, and import the chosen one, so that a broken one is passed over."""
+def _ranked(call: Call, versions: Versions) -> list[Implementation]:
+    """A plugin's ranking only sorts, so no preference can leave a call unserved."""
     ranked = registry().ranked(call.op)
-    candidates = {each.name: assess(each, call, pinned=each.name == pinned) for each in ranked}
+    ranking = next((plugin.ranking for plugin in registry().plugins if plugin.ranking), None)
+    places = {name: place for place, name in enumerate(ranking(call, ranked, versions))} if ranking else {}
+    return sorted(ranked, key=lambda each: places.get(each.name, len(places)))
+
+
+def _tried(implementation: Implementation, call: Call) -> Candidate:
+    """What only an import can tell about a backend that accepts the call."""
+    if problem := load_problem(implementation, call.device):
+        return Candidate(implementation.name, (problem,), fixable=True)
+    if implementation.confirm and not call.device.described:
+        return Candidate(implementation.name, tuple(pkgutil.resolve_name(implementation.confirm)(call)))
+    return Candidate(implementation.name, ())
+
+
+def explain_call(
+    call: Call, pinned: str | None, pin_source: str = "backend", *, assumed: Versions | None = None,
+    thorough: bool = False,
+) -> Explanation:  # fmt: skip
+    """Assess every implementation, and import the chosen one, so that a broken one is passed over.
+
+    `thorough` also imports the libraries of those that rank lower. With a described device and `assumed` versions,
+    nothing is imported, and the answer does not depend on this machine.
+    """
+    versions = registry().versions if assumed is None else assumed
+    candidates, is_open = {}, True
+    for each in _ranked(call, versions):
+        candidate = assess(each, call, versions, pinned=each.name == pinned)
+        is_next = is_open and pinned in (None, each.name)
+        is_probed = thorough and each.library and assumed is None and pinned in (None, each.name)
+        is_asked = is_probed or (is_next and not call.device.described)
+        candidates[each.name] = _tried(each, call) if candidate.supported and is_asked else candidate
+        is_open = is_open and not (is_next and candidates[each.name].supported)
     if pinned is not None:
         other_op = registry().named(pinned, pin_source)[0].op
         candidates.setdefault(pinned, Candidate(pinned, (f"implements {other_op}, not {call.op}",)))
-
-    explanation = Explanation(call, pinned, tuple(candidates.values()))
-    for each in ranked:
-        if each.name != explanation.selected or call.device.described:
-            continue
-        if problem := load_problem(each, call.device):
-            candidates[each.name] = Candidate(each.name, (problem,), fixable=True)
-            explanation = replace(explanation, candidates=tuple(candidates.values()))
-    return explanation
+    return Explanation(call, pinned, tuple(candidates.values()))
 
 
 def choose(explanation: Explanation) -> Implementation:

@@ -4,8 +4,25 @@ import importlib
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 from attn_core._errors import warn_once
+
+_originals: dict[tuple[str, str], Any] = {}
+
+
+def override(module: ModuleType, name: str, ours: object) -> None:
+    _originals.setdefault((module.__name__, name), getattr(module, name, None))
+    setattr(module, name, ours)
+
+
+def original(module: str, name: str) -> Any:
+    """A library's own function, whatever stands in its place. ImportError if there is none."""
+    found = importlib.import_module(module)
+    function = _originals.get((module, name), getattr(found, name, None))
+    if found.__name__ != module or function is None:
+        raise ImportError(f"{module} has no {name} of its own")
+    return function
 
 
 def real_module(name: str) -> ModuleType | None:
@@ -29,7 +46,7 @@ def install(library: str, package: str, submodules: Sequence[str]) -> None:
         ours = importlib.import_module(package + suffix)
         if theirs := real_module(library + suffix) if has_library else None:
             for name in set(ours.__all__) - {"install"}:
-                setattr(theirs, name, getattr(ours, name))
+                override(theirs, name, getattr(ours, name))
             continue
         sys.modules[library + suffix] = ours
         if has_library:

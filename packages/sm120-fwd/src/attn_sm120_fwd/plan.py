@@ -1,12 +1,14 @@
 """A mask as the kernels read it, and the classes of its tiles."""
 
+import contextlib
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn_core import attention, explain, masks
+from attn_core import UnsupportedError, attention, masks
 from attn_core._custom_ops import on_own_device
+from attn_core._dispatch import rehearse
 from attn_core._masks.kinds import Mask, Plain, listed_blocks
 from attn_core.plugin import load_image
 from attn_sm120_fwd import tiling
@@ -69,8 +71,10 @@ def prepare_mask(mask: Mask, q: Tensor, k: Tensor) -> masks.Prepared:
     It does not wait for the device. With other shapes, or on another backend, the result acts as the plain mask.
     """
     plain = mask.mask if isinstance(mask, masks.Prepared) else mask
-    with torch.no_grad():
-        is_ours = not torch.compiler.is_compiling() and explain(attention, q, k, k, mask=plain).selected == "sm120.mma"
+    is_ours = False
+    if not torch.compiler.is_compiling():
+        with torch.no_grad(), contextlib.suppress(UnsupportedError):  # the call itself may pin another backend
+            is_ours = rehearse(lambda: attention(q, k, k, mask=plain), is_final=False) == "sm120.mma"
     if (
         not is_ours
         or not q.numel()

@@ -1,13 +1,14 @@
 """`attn explain`."""
 
 import json
+from dataclasses import replace
 from typing import Annotated
 
 import torch
 import typer
 
-from attn_core import _device, _settings
-from attn_core._cli.output import say
+from attn_core import _details, _device, _gpus, _libraries, _settings
+from attn_core._cli.output import say, show_table
 from attn_core._declarations import Call
 from attn_core._errors import one_of
 from attn_core._ops.block_sparse import BLOCK_SIZES
@@ -19,23 +20,72 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "float16"), torch.float16),
     **dict.fromkeys(("fp32", "float32"), torch.float32),
 }
+_LAYOUTS = {
+    **dict.fromkeys(("bshd", "bhsd", "sbhd", "dense"), "dense"),
+    **dict.fromkeys(("thd", "packed"), "packed"),
+    "padded": "padded",
+    "paged": "paged",
+}
+Size = Annotated[int, typer.Option(min=1)]
 
 
-def _as_json(explanation: Explanation) -> str:
+def dtype_named(name: str) -> torch.dtype:
+    if name.lower() not in _DTYPES:
+        raise ValueError(f"dtype is {name!r}; it takes {one_of(_DTYPES)}")
+    return _DTYPES[name.lower()]
+
+
+def layout_named(name: str) -> str:
+    if name.lower() not in _LAYOUTS:
+        raise ValueError(f"layout is {name!r}; it takes {one_of(_LAYOUTS)}")
+    return _LAYOUTS[name.lower()]
+
+
+def check_attention(heads: int, kv_heads: int, dropout: float) -> None:
+    if heads % kv_heads:
+        raise ValueError(f"kv-heads is {kv_heads}; it takes a divisor of the {heads} heads")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout is {dropout}; it takes a probability from 0, below 1")
+
+
+def _as_json(explanation: Explanation) -> dict[str, object]:
     candidates = [
         {"name": each.name, "supported": each.supported, "reasons": each.reasons} for each in explanation.candidates
     ]
     call = explanation.call
-    return json.dumps(
-        {"op": call.op, "call": str(call), "selected": explanation.selected, "candidates": candidates}, indent=2
-    )
+    return {"op": call.op, "call": str(call), "selected": explanation.selected, "candidates": candidates}
+
+
+def _show_matrix(explanations: list[Explanation]) -> None:
+    lines = [["GPU", "Such as", "Shared memory", "Selected", "Also valid"]]
+    for explanation in explanations:
+        device, selected = explanation.call.device, explanation.selected
+        known = _gpus.architecture(device.capability or (0, 0))
+        others = ", ".join(each.name for each in explanation.candidates if each.supported and each.name != selected)
+        lines.append([device.arch, known.products[0], f"{known.shared_kib} KiB", selected or "none", others])
+    call = explanations[0].call
+    show_table(f"{call.op}: {str(call).rpartition(', on ')[0]}", lines)
 
 
 def explain(
-    op: Annotated[str | None, typer.Option(help="By default every op, or attention with --json.")] = None,
-    gpu: Annotated[str | None, typer.Option(help="Ask for another GPU, such as sm90, as if all were built.")] = None,
+    op: Annotated[str | None, typer.Option(help="By default every op, or attention with --json or --matrix.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="Ask for another GPU, such as sm103, 10.3 or B300.")] = None,
+    matrix: Annotated[bool, typer.Option("--matrix", help="Ask for every known GPU.")] = False,
+    assume: Annotated[
+        list[str] | None, typer.Option(help="Only PyTorch and this, such as flash-attn==2.8.3, are there. Repeatable.")
+    ] = None,
     dtype: Annotated[str, typer.Option(help="bf16, fp16 or fp32.")] = "bf16",
-    head_dim: Annotated[int, typer.Option(min=1)] = 128,
+    head_dim: Size = 128,
+    value_dim: Annotated[int | None, typer.Option(min=1, help="By default the head dim.")] = None,
+    batch: Size = 4,
+    heads: Size = 16,
+    kv_heads: Annotated[int | None, typer.Option(min=1, help="By default as many as heads.")] = None,
+    queries: Size = 2048,
+    keys: Annotated[int | None, typer.Option(min=1, help="By default as many as queries.")] = None,
+    layout: Annotated[str, typer.Option(help="bshd, thd (packed), padded or paged.")] = "bshd",
+    causal: Annotated[bool, typer.Option("--causal")] = False,
+    dropout: float = 0.0,
+    feature: Annotated[list[str] | None, typer.Option(help="Such as window, softcap or lse. Repeatable.")] = None,
     block_size: int = 64,
     d_qk: Annotated[int, typer.Option(min=1, help="The width of a row of sparse_mla.")] = 512,
     training: Annotated[bool, typer.Option("--training", help="Gradients are needed.")] = False,
@@ -43,18 +93,47 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say which backend would serve a call, and why not the others."""
-    if dtype.lower() not in _DTYPES:
-        raise ValueError(f"dtype is {dtype!r}; it takes {one_of(_DTYPES)}")
+    kind, layout, kv_heads, value_dim = (
+        dtype_named(dtype),
+        layout_named(layout),
+        kv_heads or heads,
+        value_dim or head_dim,
+    )
+    check_attention(heads, kv_heads, dropout)
     if block_size not in BLOCK_SIZES:
         raise ValueError(f"block size is {block_size}; it takes {one_of(BLOCK_SIZES)}")
-    device = _device.query(_device.default_device()) if gpu is None else _device.describe(gpu)
+    if matrix and gpu is not None:
+        raise ValueError(f"gpu is {gpu!r}; --matrix covers every known GPU and takes none")
+    assumed = None if assume is None else _libraries.assumed(registry().libraries, assume)
+    names = [_device.arch_name(each) for each in _gpus.ARCHITECTURES] if matrix else [] if gpu is None else [gpu]
+    devices = [_device.describe(name) for name in names]
+    devices = devices or [replace(_device.query(_device.default_device()), described=assumed is not None)]
     pinned, source = (_settings.pinned_backend(), "ATTN_BACKEND") if backend is None else (backend, "backend")
-    sizes = {"head_dim": head_dim, "block_size": block_size, "d_qk": d_qk}
+
+    flags = {"gqa": heads != kv_heads, "causal": causal, "value_dim": value_dim != head_dim}
+    flags |= {"sequences": layout != "dense", "dropout": dropout > 0}
+    used = {*(name for name, is_used in flags.items() if is_used), *(feature or ())}
     every_op = [name for name, each in registry().ops.items() if each.differentiable or not training]
     if op is not None and training and not registry().op(op).differentiable:
         raise ValueError(f"op is {op!r}, which has no gradients; with --training it takes {one_of(every_op)}")
+    ops = [registry().op(name) for name in ([op] if op else ["attention"] if as_json or matrix or used else every_op)]
+    if unknown := sorted(used - set(ops[0].features)):
+        raise ValueError(f"feature is {unknown[0]!r}; {ops[0].name} takes {one_of(ops[0].features)}")
+    if unset := [name for name in feature or () if name in flags and not flags[name] and name != "causal"]:
+        raise ValueError(f"feature is {unset[0]!r}; that is set by --kv-heads, --value-dim, --layout or --dropout")
 
-    for name in [op] if op is not None else ["attention"] if as_json else every_op:
-        dims = tuple((dim, sizes.get(dim, typical)) for dim, typical in registry().op(name).dims.items())
-        explanation = explain_call(Call(name, device, _DTYPES[dtype.lower()], dims, (), training), pinned, source)
-        say(_as_json(explanation) if as_json else f"{explanation}\n")
+    sizes = {"head_dim": head_dim, "block_size": block_size, "d_qk": d_qk}
+    lengths = _details.sizes_of(batch, heads, kv_heads, queries, keys or queries)
+    for each in ops:
+        dims = tuple((dim, sizes.get(dim, typical)) for dim, typical in each.dims.items())
+        features = tuple(name for name in each.features if name in used)
+        details = _details.Details(*lengths, value_dim, dropout, layout) if each.name == "attention" else None
+        calls = [Call(each.name, device, kind, dims, features, training, details) for device in devices]
+        answers = [explain_call(call, pinned, source, assumed=assumed, thorough=True) for call in calls]
+        if as_json:
+            by_gpu = {answer.call.device.arch: _as_json(answer) for answer in answers}
+            say(json.dumps(by_gpu if matrix else _as_json(answers[0]), indent=2))
+        elif matrix:
+            _show_matrix(answers)
+        else:
+            say(f"{answers[0]}\n")

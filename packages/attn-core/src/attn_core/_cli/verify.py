@@ -12,7 +12,7 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_core import _device, _resolution, _verified
+from attn_core import _device, _libraries, _resolution, _verified
 from attn_core._cli.output import progress, say
 from attn_core._conformance import worker
 from attn_core._declarations import Implementation
@@ -68,6 +68,8 @@ def run_worker(
 def _verify_one(implementation: Implementation, device: torch.device, timeout: float) -> bool:
     facts, title = _device.query(device), f"{implementation.name} ({implementation.op})"
     obstacles = implementation.supports.device_refusals(facts)
+    if (library := implementation.library) and (refusal := library.refusal(_libraries.installed([library]))):
+        obstacles.append(refusal)
     if obstacles := obstacles or _resolution.installation_problems(implementation, facts, pinned=True):
         say(f"{title}: cannot run: {'; '.join(obstacles)}", "red")
         return False
@@ -88,7 +90,7 @@ def _verify_one(implementation: Implementation, device: torch.device, timeout: f
 
 
 def verify(
-    backends: Annotated[list[str] | None, typer.Argument(help="By default all that are made for this device.")] = None,
+    backends: Annotated[list[str] | None, typer.Argument(help="By default ours that are made for this device.")] = None,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds allowed for each backend.")] = 900,
 ) -> None:
     """Run the conformance cases on this machine's GPU, or else its CPU, and record the result."""
@@ -96,7 +98,8 @@ def verify(
     if backends:
         chosen = [each for name in backends for each in registry().named(name)]
     else:
-        here = [each for each in registry().implementations if not each.supports.device_refusals(_device.query(device))]
+        ours = [each for each in registry().implementations if not each.library]
+        here = [each for each in ours if not each.supports.device_refusals(_device.query(device))]
         allowed = [each for each in here if not _resolution.forbidden(each) and not _resolution.is_left_out(each)]
         chosen = [each for each in allowed if each.name != REFERENCE] or allowed
     results = [_verify_one(each, device, timeout) for each in chosen]

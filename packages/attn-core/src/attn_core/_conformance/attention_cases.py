@@ -109,5 +109,9 @@ SCENARIOS: dict[str, Scenario] = {
     },
     **{name: partial(_problem, storage=name, batch=5, kv_heads=2, causal=True, keys=210) for name in STORAGES},
     "packed_window_alibi": partial(_problem, storage="packed", batch=5, window=(30, 9), alibi_slopes=True),
+    "dropout": partial(_problem, dropout=0.25, kv_heads=2, causal=True),
+    "packed_dropout": partial(_problem, dropout=0.1, storage="packed", batch=3),
+    "wide_window_fewer_keys": partial(_problem, window=(5, 50), keys=37),
+    "left_window_fewer_keys": partial(_problem, window=(5, None), keys=37),
     "paged_decode": partial(_problem, storage="paged", batch=5, kv_heads=1, queries=1, keys=700),
 }

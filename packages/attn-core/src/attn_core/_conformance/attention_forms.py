@@ -60,7 +60,7 @@ def stored(storage: str, q_lengths: Tensor, k_lengths: Tensor, q: Tensor, k: Ten
     )
     q, k, v = (x.where(used[..., None, None], torch.nan) for x, used in ((q, is_query), (k, is_key), (v, is_key)))
     q_offsets, k_offsets = (torch.nn.functional.pad(x.cumsum(0), (1, 0)).int() for x in (q_lengths, k_lengths))
-    fields = {"q_offsets": q_offsets} if "packed" in storage else {"q_lengths": q_lengths}
+    fields: dict[str, Any] = {"q_offsets": q_offsets} if "packed" in storage else {"q_lengths": q_lengths}
     if "paged" in storage:
         pages = [x.unflatten(1, (-1, _PAGE)).flatten(0, 1).flip(0) for x in (k, v)]
         table = torch.arange(len(pages[0]), device=q.device).flip(0).view(len(k), -1).int()

@@ -59,8 +59,8 @@ class Problem:
     positions: Tensor | None = None
     """[B, Sq], for ALiBi: the key at which each query stands."""
 
-    def plain(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Dense attention as one would write it in PyTorch, kept in the inputs' dtype throughout."""
+    def plain(self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None) -> Tensor:
+        """Dense attention as one would write it in PyTorch, in the inputs' dtype throughout. Dropout spares `kept`."""
         k, v = (x.nan_to_num(0).repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
         scale = self.options.get("scale") or 1 / math.sqrt(q.shape[3])
         sees_any = self.times_seen.bool().any(-1, keepdim=True)
@@ -79,6 +79,8 @@ class Problem:
         if (sink := self.options.get("sink")) is not None:
             logits = torch.cat([logits, sink.to(q.dtype)[:, None, None].expand_as(logits[..., :1])], dim=3)
         weights = logits.softmax(-1)[..., : k.shape[1]] * sees_any
+        if kept is not None:
+            weights = weights * kept / (1 - self.options["dropout"])
         return torch.einsum("bhqk,bkhd->bqhd", weights, v)
 
 

@@ -6,6 +6,7 @@ import pkgutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -143,27 +144,59 @@ def run_case(case: Case, device: torch.device) -> None:
         problem.check(backend)
 
 
+def _seeded(function: Callable[..., Any], *qkv: Tensor) -> Any:
+    with torch.random.fork_rng([qkv[0].device] if qkv[0].is_cuda else []):
+        torch.manual_seed(0)
+        return function(*qkv)
+
+
+def _kept(problem: Problem, function: Callable[..., Any], needs_grad: bool) -> Tensor:
+    """Which weights a seeded call keeps, [B, H, Sq, Sk]. With equal scores, one-hot values show them in the output."""
+    q, k, v = problem.qkv
+    keys, width, columns = v.shape[1], v.shape[3], []
+    for first in range(0, keys, width):
+        values = torch.arange(keys, device=v.device)[:, None, None] == first + torch.arange(width, device=v.device)
+        qkv = [torch.zeros_like(q), k, values.to(v.dtype).expand_as(v).contiguous()]
+        returned = function(*(x.detach().requires_grad_(needs_grad) for x in qkv))
+        columns.append(returned[0] if isinstance(returned, tuple) else returned)
+    kept = torch.cat(columns, dim=3)[..., :keys].transpose(1, 2) != 0
+
+    if problem.options.get("alibi_slopes") is None:  # which makes far weights vanish
+        count, rate = int(problem.times_seen.sum()), problem.options["dropout"]
+        dropped = count - int(kept.sum())
+        # Five standard deviations, and the steps of 1 / 256 in which FlashAttention draws.
+        require(
+            abs(dropped - count * rate) <= 5 * (count * rate) ** 0.5 + count / 256 + 1, f"drops {dropped} of {count}"
+        )
+    return kept
+
+
 def _check_attention(case: Case, inputs: Inputs, problem: Problem) -> None:
-    backend, with_lse = case.implementation.name, "lse" in case.implementation.supports.features
+    backend = case.implementation.name
 
-    def call(name: str) -> Callable[..., Any]:
-        return lambda *qkv: problem.function(*qkv, **problem.options, return_lse=with_lse, backend=name)
+    def call(name: str, with_lse: bool) -> Callable[..., Any]:
+        function = partial(problem.function, **problem.options, return_lse=with_lse, backend=name)
+        return partial(_seeded, function) if problem.options.get("dropout") else function
 
-    def refusals(needs_grad: bool) -> tuple[str, ...]:
+    def refusals(with_lse: bool, needs_grad: bool) -> tuple[str, ...]:
         qkv = [x.detach().requires_grad_(needs_grad) for x in problem.qkv]
-        return _refusals(backend, lambda: call(backend)(*qkv), must_be_installed=not needs_grad)
+        return _refusals(backend, lambda: call(backend, with_lse)(*qkv), must_be_installed=not needs_grad)
 
     with hostile_conditions():
-        if reasons := refusals(needs_grad=False):
+        if reasons := refusals(with_lse=False, needs_grad=False):
             raise Declined("; ".join(reasons))
-        q, _, v = problem.qkv
-        grad_out = None if refusals(needs_grad=True) else inputs.normal(*q.shape[:3], v.shape[3])
-        got = _results(call(backend), problem.qkv, grad_out)
-        with torch.no_grad():  # inference may take another path
-            inferred = problem.function(*problem.qkv, **problem.options, backend=backend)
-        wider = torch.float64 if case.dtype == torch.float32 else torch.float32
-        exact = _results(call(REFERENCE), [x.to(wider) for x in problem.qkv], grad_out)
-    plain = _results(problem.plain, problem.qkv, grad_out)
+        with_lse, (q, _, v) = not refusals(with_lse=True, needs_grad=False), problem.qkv
+        grad_out = None if refusals(with_lse, needs_grad=True) else inputs.normal(*q.shape[:3], v.shape[3])
+        got = _results(call(backend, with_lse), problem.qkv, grad_out)
+        wide = [x.to(torch.float64 if case.dtype == torch.float32 else torch.float32) for x in problem.qkv]
+        exact = _results(call(REFERENCE, with_lse), wide, grad_out)
+        if problem.options.get("dropout"):
+            plainly = partial(problem.plain, kept=_kept(problem, call(backend, with_lse), grad_out is not None))
+            inferred, exact = got["out"], exact | _results(plainly, wide, grad_out)
+        else:
+            with torch.no_grad():  # inference may take another path
+                plainly, inferred = partial(problem.plain), call(backend, False)(*problem.qkv)
+    plain = _results(plainly, problem.qkv, grad_out)
 
     if with_lse:
         _judge_lse(got.pop("lse"), exact["lse"])

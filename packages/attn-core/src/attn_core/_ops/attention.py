@@ -2,16 +2,18 @@
 
 import math
 import operator
-from collections.abc import Callable
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
+from attn_core import _details
 from attn_core._dispatch import resolve
 from attn_core._masks.kinds import Mask, check_mask
 from attn_core._ops import attention_general, checks
+from attn_core._ops.attention_general import Mod
 from attn_core._ops.contract import Op
-from attn_core._ops.sequences import Sequences, checked_sequences, with_batch_axis
+from attn_core._ops.sequences import Sequences, checked_sequences, layout_of, mean_lengths, with_batch_axis
 
 # Each feature with the keyword by which a forward gets it.
 _KEYWORDS = {
@@ -26,7 +28,6 @@ OP = Op(
     cases="attn_core._conformance.attention_cases:SCENARIOS",
 )
 
-Mod = Callable[..., Tensor]
 Window = tuple[int | None, int | None]
 
 
@@ -151,8 +152,14 @@ def attention(
         q.shape[2] != k.shape[2], return_lse, causal, left >= 0 or right >= 0, dense is not None,
         v.shape[3] != head_dim, *(options[keyword] is not None for keyword in _KEYWORDS.values()),
     )  # fmt: skip
-    learnable = (x for x in (sink, alibi_slopes) if x is not None)
-    forward = resolve(OP.name, (q, k, v, *learnable), (("head_dim", head_dim),), features, backend)
+    learnable = [x for x in (sink, alibi_slopes) if x is not None and x.requires_grad]
+    details = (
+        *_details.sizes_of(batch, q.shape[2], k.shape[2], *mean_lengths(sequences, q, k, batch)),
+        operator.index(v.shape[3]), _details.constant(float(dropout)), layout_of(sequences),
+        bool(learnable) and torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(),
+        torch.compiler.is_compiling(),
+    )  # fmt: skip
+    forward = resolve(OP.name, (q, k, v, *learnable), (("head_dim", head_dim),), features, backend, details)
     if q.numel() == 0 or v.numel() == 0:
         forward = attention_general.forward
     used = {name: value for name, value in options.items() if value is not None}

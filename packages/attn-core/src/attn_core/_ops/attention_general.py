@@ -13,7 +13,7 @@ from attn_core._ops.sequences import Sequences, Tokens, tokens_of
 Mod = Callable[..., Tensor]
 
 
-def _laid_out(
+def laid_out(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences
 ) -> tuple[Tensor, Tensor, Tensor, Tokens, Tokens, Tensor]:
     """With one batch for all three, and zeros for the keys that are not used. The last result tells which are."""
@@ -47,7 +47,7 @@ def _general(
         return out + (q[..., :0].sum() + k[..., :0].sum() + v[..., :0].sum()), lse if sink is None else lse.maximum(
             sink.detach()
         )
-    q, k, v, queries, keys, is_used = _laid_out(q, k, v, sequences or Sequences())
+    q, k, v, queries, keys, is_used = laid_out(q, k, v, sequences or Sequences())
     q, k, v = (x.transpose(1, 2).unflatten(1, (k.shape[2], -1)).to(softmax.working_dtype(x)) for x in (q, k, v))
     head, (of_key, key, key_count) = (
         torch.arange(heads, device=q.device)[:, None, None],

@@ -11,7 +11,7 @@ from attn_core._ops import checks
 
 @dataclass(frozen=True, kw_only=True)
 class Sequences:
-    """Where each of B sequences has its tokens. All are int32. Every rule then uses that sequence's own Sq and Sk.
+    """Where each of B sequences has its tokens. The tensors are int32. A rule then uses that sequence's own Sq and Sk.
 
     Offsets and lengths are clamped to the tokens that there are. A query that no sequence uses sees nothing.
     """
@@ -29,6 +29,25 @@ class Sequences:
     page_table: Tensor | None = None
     """[B, M]. k and v are then [pages, P, Hkv, D], and key j is row j % P of page `page_table[b, j // P]`. A page out
     of range is ignored."""
+    longest: int | None = None
+    """A promise that no sequence has more queries or keys. It saves some backends from launching idle blocks."""
+
+
+def layout_of(sequences: Sequences | None) -> str:
+    if sequences is None or sequences.page_table is not None:
+        return "dense" if sequences is None else "paged"
+    cuts = (sequences.q_lengths, sequences.k_lengths, sequences.k_starts)
+    is_packed = sequences.q_offsets is not None and sequences.k_offsets is not None and all(x is None for x in cuts)
+    return "packed" if is_packed else "padded"
+
+
+def mean_lengths(sequences: Sequences | None, q: Tensor, k: Tensor, batch: int) -> tuple[int, int]:
+    """The room for a sequence's queries and keys."""
+    if sequences is None:
+        return q.shape[1], k.shape[1]
+    queries = q.shape[1] if sequences.q_offsets is None else (q.shape[1] + batch - 1) // batch
+    keys = k.shape[1] if sequences.k_offsets is None else (k.shape[1] + batch - 1) // batch
+    return queries, keys if sequences.page_table is None else keys * sequences.page_table.shape[1]
 
 
 def with_batch_axis(name: str, x: Tensor, offsets: Tensor | None) -> Tensor:
@@ -42,6 +61,9 @@ def with_batch_axis(name: str, x: Tensor, offsets: Tensor | None) -> Tensor:
 def checked_sequences(sequences: Sequences, q: Tensor, k: Tensor) -> tuple[Sequences, int]:
     """With contiguous tensors, and the number of sequences. Packed q and k have a batch of 1 here."""
     given = {field.name: x for field in fields(sequences) if (x := getattr(sequences, field.name)) is not None}
+    longest = given.pop("longest", None)
+    if longest is not None and not (checks.is_int(longest) and longest >= 0):
+        raise ValueError(f"sequences.longest is {longest!r}; it takes a number of tokens, or None")
     for name, x in given.items():
         checks.check_tensor(f"sequences.{name}", x, (torch.int32,), q.device)
     table = sequences.page_table
@@ -51,7 +73,7 @@ def checked_sequences(sequences: Sequences, q: Tensor, k: Tensor) -> tuple[Seque
     if table is None and sequences.k_offsets is None and len(k) != batch:
         raise ValueError(f"k has shape {tuple(k.shape)}; it takes a batch of {batch}, one for each sequence")
     for name, x in given.items():
-        wanted = (batch, *x.shape[-1:]) if name == "page_table" else (batch + name.endswith("offsets"),)
+        wanted = (batch, *x.shape[-1:]) if name == "page_table" else (batch + int(name.endswith("offsets")),)
         if x.shape != wanted or (name == "page_table" and x.ndim != 2):
             raise ValueError(f"sequences.{name} has shape {tuple(x.shape)}; for {batch} sequences it takes {wanted}")
         if name != "page_table" and checks.reads_contents(x):
@@ -59,7 +81,7 @@ def checked_sequences(sequences: Sequences, q: Tensor, k: Tensor) -> tuple[Seque
             checks.check_range(f"sequences.{name}", x, 0, most)
             if name.endswith("offsets"):
                 checks.check_range(f"sequences.{name}", x[:1], 0, 0)
-                checks.check_range(f"a step of sequences.{name}", x.diff(), 0, most)
+                checks.check_range(f"a step of sequences.{name}", x.diff(), 0, most if longest is None else longest)
     return replace(sequences, **{name: x.contiguous() for name, x in given.items()}), batch
 
 

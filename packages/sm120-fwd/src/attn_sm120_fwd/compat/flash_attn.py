@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_core import Sequences, _stand_in, attention, explain
+from attn_core import Sequences, _stand_in, attention
+from attn_core._dispatch import rehearse
 from attn_core._ops import checks
 from attn_sm120_fwd.compat import _cache
 
@@ -50,7 +51,7 @@ def flash_attn_varlen_func(
     """The longest lengths are not used."""
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         checks.check_tensor(name, offsets, (torch.int32,), None)
-    keys = (
+    keys: dict[str, Any] = (
         {"k_offsets": cu_seqlens_k}
         if block_table is None
         else {"k_lengths": cu_seqlens_k.diff(), "page_table": block_table}
@@ -106,7 +107,7 @@ def flash_attn_with_kvcache(
         raise ValueError(f"k has shape {tuple(k.shape)}; it takes the {k_cache.shape[2]} heads of k_cache")
     lengths = stored + k.shape[1]
     if not torch.compiler.is_compiling():
-        explain(attend, q, lengths)  # raises what the call would, before the cache is written
+        rehearse(lambda: attend(q, lengths), is_final=True)  # raises before the cache is written
     positions = stored[:, None].long() + torch.arange(k.shape[1], device=q.device)
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None:

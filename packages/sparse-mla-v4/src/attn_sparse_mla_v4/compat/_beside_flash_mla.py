@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from attn_core._stand_in import real_module
+from attn_core._stand_in import override, real_module
 
 _LIBRARY, _INTERFACE = "flash_mla", "flash_mla.flash_mla_interface"
 
@@ -31,4 +31,5 @@ def install(module: str) -> None:
     # Their metadata stays, since their dense decode needs it and ours ignores it.
     decode = _by_mode(ours.flash_mla_with_kvcache, theirs.flash_mla_with_kvcache)
     for target in filter(None, (theirs, sys.modules.get(_INTERFACE))):
-        vars(target).update(flash_mla_sparse_fwd=ours.flash_mla_sparse_fwd, flash_mla_with_kvcache=decode)
+        override(target, "flash_mla_sparse_fwd", ours.flash_mla_sparse_fwd)
+        override(target, "flash_mla_with_kvcache", decode)

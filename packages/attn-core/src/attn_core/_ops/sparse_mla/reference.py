@@ -34,7 +34,7 @@ def _queries(call: MlaCall, rows: slice) -> Tensor:
     return rotated(normalised, positions, call.q_cos_sin).where(is_raw[:, None, None], q)
 
 
-def _selected(call: MlaCall, rows: slice, q: Tensor) -> tuple[Tensor, Tensor]:
+def selected(call: MlaCall, rows: slice, q: Tensor) -> tuple[Tensor, Tensor]:
     """The rows [T, M, D] of all pools and which of them count. The others, and one spare, are zeros."""
     keys, valid = [q.new_zeros(len(q), 1, q.shape[2])], [q.new_zeros(len(q), 1, dtype=torch.bool)]
     for cache, indices, lengths in call.pools():
@@ -51,7 +51,7 @@ def _selected(call: MlaCall, rows: slice, q: Tensor) -> tuple[Tensor, Tensor]:
 
 def _attend(call: MlaCall, rows: slice) -> None:
     q = _queries(call, rows)
-    keys, valid = _selected(call, rows, q)
+    keys, valid = selected(call, rows, q)
     logits = (q @ keys.mT).mul_(call.scale).masked_fill_(~valid[:, None], -torch.inf)
     top = logits.amax(2)
     weights = logits.sub_(top.clamp(min=torch.finfo(top.dtype).min)[..., None]).exp_()

@@ -1,0 +1,78 @@
+"""`attention` through PyTorch's FlexAttention, compiled. It is here because two plugins offer it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+from attn_core._masks.kinds import Mask
+from attn_core._ops.attention_general import Mod
+from attn_core._ops.sequences import Sequences
+from attn_core._ops.visibility import visibility
+
+# Each mix of options is a graph of one function. Beyond its limit, Dynamo would leave the function unfused.
+_MOST_GRAPHS = 256
+
+
+# These two keep our graphs apart from those that a user compiles of PyTorch's functions.
+def _block_mask(*args: Any, **options: Any) -> Any:
+    return create_block_mask(*args, **options)
+
+
+def _flex(*args: Any, **options: Any) -> Any:
+    return flex_attention(*args, **options)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)(torch.compile(function))
+
+
+def _fused(function: Callable[..., Any]) -> Any:
+    """Each step is a graph of its own. In torch 2.11, a mask that reads tensors made in the same graph can be wrong."""
+    return function if torch.compiler.is_compiling() else _compiled(function)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, left: int, right: int, scale: float, *,
+    sequences: Sequences | None = None, softcap: float | None = None, sink: Tensor | None = None,
+    alibi_slopes: Tensor | None = None, score_mod: Mod | None = None, mask_mod: Mod | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    seen, blocks = visibility(q, k, v, mask, left, right, sequences, mask_mod), None
+    batch, queries, heads, _ = seen.q.shape
+    if seen.is_visible is not None:
+        own = batch if seen.by_batch else None, heads if seen.by_head else None
+        blocks = _fused(_block_mask)(seen.is_visible, *own, queries, seen.k.shape[1], device=q.device)
+    cap = None if softcap is None else q.new_full((), softcap, dtype=torch.float32)
+    slopes = None if alibi_slopes is None else alibi_slopes.contiguous()
+
+    def changed(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if cap is not None:
+            score = cap * (score / cap).tanh()
+        if slopes is not None:
+            score = score - slopes[seen.place(b, h, i, j)[0], h] * seen.ahead(b, h, i, j).abs()
+        return score if score_mod is None else score_mod(score, *seen.place(b, h, i, j))
+
+    is_plain = cap is None and slopes is None and score_mod is None
+    # In torch 2.11, the kernel that it chooses for few queries gave a wrong lse under a window.
+    out, aux = _fused(_flex)(
+        seen.q.transpose(1, 2).contiguous(), seen.k.transpose(1, 2).contiguous(), seen.v.transpose(1, 2).contiguous(),
+        None if is_plain else changed, blocks, scale, enable_gqa=True,
+        kernel_options={"FORCE_USE_FLEX_ATTENTION": True}, return_aux=AuxRequest(lse=True),
+    )  # fmt: skip
+    out, lse = out.transpose(1, 2), aux.lse.transpose(1, 2)
+    if sink is not None:
+        sees_any = lse > -torch.inf
+        share = (lse.where(sees_any, 0) - sink).sigmoid()
+        out, lse = (out * share[..., None]).to(out.dtype), torch.logaddexp(lse, sink)
+    return out.reshape(*q.shape[:3], -1).contiguous(), lse.detach().reshape(q.shape[:3]).contiguous()
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, left: int, right: int, scale: float,
+    with_lse: bool, *, structure: Mask | None = None, **options: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    return _attend(q, k, v, mask if structure is None else structure, left, 0 if causal else right, scale, **options)
