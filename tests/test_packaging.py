@@ -15,6 +15,7 @@ import release
 from attn_build import toolchain
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="images are built on Linux")
+PURE = ("attn_backend_select", "attn_core", "attn_kernels")
 PLUGINS = ("attn_sm120_fwd", "attn_sparse_mla_v4", "attn_vsa")
 
 
@@ -34,8 +35,10 @@ def names_in(wheel):
 
 def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
     found = sorted((path.name.partition("-")[0], path.suffix) for path in dist.iterdir())
-    assert found == [(name, suffix) for name in ("attn_core", "attn_kernels", *PLUGINS) for suffix in (".gz", ".whl")]
+    assert found == [(name, suffix) for name in (*PURE, *PLUGINS) for suffix in (".gz", ".whl")]
     assert sorted(release.requirements_of(next(dist.glob("attn_kernels*.whl")))) == [
+        "attn-backend-select~=0.1.0; extra == 'all'",
+        "attn-backend-select~=0.1.0; extra == 'backend-select'",
         "attn-core~=0.1.0",
         "attn-sm120-fwd~=0.1.0; extra == 'all'",
         "attn-sm120-fwd~=0.1.0; extra == 'sm120-fwd'",

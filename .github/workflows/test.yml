@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        package: [attn-core, sm120-fwd, sparse-mla-v4, vsa]
+        package: [attn-core, backend-select, sm120-fwd, sparse-mla-v4, vsa]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,0 +1,1 @@
+"""One adapter for each library. Importing one imports its library."""

@@ -1,0 +1,79 @@
+"""What the kernels descended from FlashAttention-2 need: padded widths, clamped offsets and our kind of lse."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attn_backend_select.backends._layout import aligned
+from attn_core import Sequences
+
+
+class Packing(NamedTuple):
+    """In the order in which the libraries' functions take them."""
+
+    q_offsets: Tensor
+    k_offsets: Tensor
+    most_queries: int
+    most_keys: int
+
+
+Results = tuple[Tensor, Tensor | None]
+Window = tuple[int, int]
+Kernel = Callable[[Tensor, Tensor, Tensor, Packing | None, bool, Window, bool], Results]
+"""Takes q, k, v, their packing, causal, the window and whether to give the lse, whose heads come before its tokens."""
+
+
+def _packing(q_offsets: Tensor, k_offsets: Tensor, queries: int, keys: int, longest: int) -> Packing:
+    """The kernels leave unwritten what lies after the last sequence. Here it forms sequences that see nothing."""
+    count = (max(queries, keys) + longest - 1) // longest
+    steps = torch.arange(1, count + 1, dtype=torch.int32, device=q_offsets.device) * longest
+    q_offsets, k_offsets = q_offsets.clamp(0, queries), k_offsets.clamp(0, keys)
+    q_tail, k_tail = (q_offsets[-1] + steps).clamp(max=queries), (k_offsets[-1] + steps).clamp(max=keys)
+    q_offsets = torch.cat([q_offsets, q_tail, q_tail[-1:].expand(count)])
+    k_offsets = torch.cat([k_offsets, k_offsets[-1:].expand(count), k_tail])
+    # At 1 they take every sequence to have one query. They also take most_keys for an open side of a window.
+    most_queries = max(2, min(longest, queries))
+    return Packing(q_offsets, k_offsets, most_queries, max(2, longest))
+
+
+def attend(
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, causal: bool, left: int, right: int, with_lse: bool,
+    sequences: Sequences | None, sink: Tensor | None, *, takes_pair: bool = False,
+) -> Results:  # fmt: skip
+    """Unless the kernel `takes_pair` of unlike widths, both are padded to the larger."""
+    (batch, queries, heads, width), keys, value_width = q.shape, k.shape[1], v.shape[3]
+    widths = (width, width, value_width) if takes_pair else (max(width, value_width),) * 3
+    q, k, v = (
+        aligned(x) if size == x.shape[3] and not size % 8 else pad(x, (0, size + -size % 8 - x.shape[3]))
+        for x, size in zip((q, k, v), widths, strict=True)
+    )
+    right = 0 if causal else right
+    causal = right == 0
+    left = min(left, 2**30)
+    window = (-1, -1) if causal and left < 0 else (left, min(right, 2**30))
+
+    packing = None
+    if sequences is not None and sequences.q_offsets is not None and sequences.k_offsets is not None:
+        longest = (
+            max(queries, keys) if sequences.longest is None else max(1, min(sequences.longest, max(queries, keys)))
+        )
+        packing = _packing(sequences.q_offsets, sequences.k_offsets, queries, keys, longest)
+    elif not causal and max(window) >= 0 and queries > keys:
+        # With dense tensors they take a right side of Sk keys for an open one, which it is not if Sq is larger.
+        steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+        packing = Packing(steps * queries, steps * keys, queries, queries)
+    if packing is not None:
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    out, lse = kernel(q, k, v, packing, causal, window, with_lse or sink is not None)
+
+    out = out[..., :value_width].reshape(batch, queries, heads, value_width).contiguous()
+    if lse is not None:  # a row that sees nothing has +inf or -inf
+        lse = lse.detach().mT.reshape(batch, queries, heads)
+        lse = lse.where(lse < torch.inf, -torch.inf).contiguous()
+        if sink is not None:
+            share = (lse - sink).sigmoid().nan_to_num(0)
+            out, lse = out.mul_(share[..., None]), torch.logaddexp(lse, sink)
+    return out, lse

@@ -1,0 +1,66 @@
+"""The distribution flash-attn-3."""
+
+import importlib
+import importlib.util
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attn_backend_select.backends._flash_family import Packing, Results, Window, attend
+from attn_backend_select.rules import details_of, widths_of
+from attn_core import Sequences
+from attn_core._declarations import Call
+from attn_core._stand_in import original
+
+
+def _module(name: str) -> str | None:
+    """Newer builds keep their modules in the package flash_attn_3."""
+    places = [f"flash_attn_3.{name}", name] if importlib.util.find_spec("flash_attn_3") else [name]
+    return next((place for place in places if importlib.util.find_spec(place)), None)
+
+
+_INTERFACE, _CONFIG = _module("flash_attn_interface") or "flash_attn_interface", _module("flash_attn_config")
+_dense, _packed = original(_INTERFACE, "flash_attn_func"), original(_INTERFACE, "flash_attn_varlen_func")
+_FLAGS = importlib.import_module(_CONFIG).CONFIG["build_flags"] if _CONFIG else {}
+_LEFT_OUT = {name.partition("DISABLE_")[2].upper() for name, is_set in _FLAGS.items() if is_set}
+
+
+def left_out(call: Call) -> Iterator[str]:
+    """What the call needs and this build lacks."""
+    details, width = details_of(call), max(widths_of(call))
+    is_repacked = "window" in call.features and "causal" not in call.features and not details.is_square
+    needs = {
+        "BACKWARD": call.needs_grad,
+        "LOCAL": "window" in call.features,
+        "SOFTCAP": "softcap" in call.features,
+        "FP16": call.dtype == torch.float16,
+        "VARLEN": details.layout == "packed" or is_repacked,
+        "SM8X": call.device.tensor_cores != "wgmma",
+        "HDIM256": all(size < width or f"HDIM{size}" in _LEFT_OUT for size in (64, 96, 128, 192)),
+    }
+    for name, is_needed in needs.items():
+        if is_needed and name in _LEFT_OUT:
+            yield f"was built with FLASH_ATTENTION_DISABLE_{name}"
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: None, causal: bool, left: int, right: int, scale: float, with_lse: bool,
+    *, sequences: Sequences | None = None, sink: Tensor | None = None, softcap: float = 0.0,
+) -> Results:  # fmt: skip
+    def kernel(
+        q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, causal: bool, window: Window, with_lse: bool
+    ) -> Results:
+        is_training = q.requires_grad or k.requires_grad or v.requires_grad
+        # With 0 splits it cuts the keys of a few queries among the SMs, but cannot be traced.
+        splits = 1 if is_training or torch.compiler.is_compiling() or "SPLIT" in _LEFT_OUT else 0
+        result = (_dense if packing is None else _packed)(
+            q, k, v, *(packing or ()), softmax_scale=scale, causal=causal, window_size=window, softcap=softcap,
+            num_splits=splits, deterministic=torch.are_deterministic_algorithms_enabled(),
+            **({"return_attn_probs": True} if with_lse else {}),
+        )  # fmt: skip
+        return (result, None) if isinstance(result, Tensor) else (result[0], result[1] if with_lse else None)
+
+    has_pair = "HDIMDIFF192" not in _LEFT_OUT and (q.shape[3], v.shape[3]) == (192, 128)
+    takes_pair = has_pair and q.is_cuda and torch.cuda.get_device_capability(q.device) == (9, 0)
+    return attend(kernel, q, k, v, causal, left, right, with_lse, sequences, sink, takes_pair=takes_pair)

@@ -1,0 +1,79 @@
+"""FlashMLA's sparse kernels, which take 64 or 128 heads and lists of whole tiles."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attn_core._ops.sparse_mla import layouts, reference
+from attn_core._ops.sparse_mla.call import MlaCall, mla_op
+from attn_core._ops.sparse_mla.options import VALUE_DIM
+from attn_core._stand_in import original
+
+_prefill, _decode, _metadata = (
+    original("flash_mla", name) for name in ("flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata")
+)
+_TILE, _MOST_HEADS, _MOST_GATHERED = 128, 128, 2**27
+
+Results = tuple[Tensor, ...]
+
+
+def _slots(indices: Tensor, is_valid: Tensor) -> Tensor:
+    """[T, 1, whole tiles], with -1 for all that does not count."""
+    width = indices.shape[1]
+    return pad(indices.where(is_valid, -1), (0, -width % _TILE if width else _TILE), value=-1)[:, None].contiguous()
+
+
+def _listed(cache: Tensor, indices: Tensor, lengths: Tensor | None) -> Tensor:
+    is_valid = (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
+    if lengths is not None:
+        is_valid &= torch.arange(indices.shape[1], device=indices.device) < lengths.reshape(-1, 1)
+    return _slots(indices, is_valid)
+
+
+def _can_decode(call: MlaCall) -> bool:
+    """Its FP8 kernel gives no largest logits, has a second pool only for V4's rows, and steps through pages by rows."""
+    caches = [cache for cache, _, _ in call.pools()]
+    if call.max_logits is not None or not all(cache.dtype == torch.uint8 and cache.numel() for cache in caches):
+        return False
+    layout = layouts.BY_ROW_BYTES[caches[0].shape[2]]
+    return (len(caches) == 1 or layout == layouts.V4) and not any(x.stride(0) % layout.data_bytes for x in caches)
+
+
+def _attend(call: MlaCall, q: Tensor, sink: Tensor | None) -> Results:
+    """out, lse and, if the call wants them, the largest logits."""
+    (cache, *_), *others = pools = call.pools()
+    if _can_decode(call):
+        (cache, indices), (extra, extra_indices), *_ = *((x[0][:, :, None], _listed(*x)) for x in pools), (None, None)
+        out, lse = _decode(
+            q[:, None], cache, None, None, VALUE_DIM, _metadata()[0], softmax_scale=call.scale, is_fp8_kvcache=True,
+            indices=indices, attn_sink=sink, extra_k_cache=extra, extra_indices_in_kvcache=extra_indices,
+        )  # fmt: skip
+        return out[:, 0], lse[..., 0]
+    if not others and cache.dtype == q.dtype and cache.is_contiguous() and cache.numel():
+        out, top, lse = _prefill(q, cache.flatten(0, 1)[:, None], _listed(*pools[0]), call.scale, VALUE_DIM, sink)
+        return out, lse, top
+
+    # Any other cache is gathered, for a run of queries at a time.
+    step, parts = max(1, _MOST_GATHERED // (q.shape[2] * (1 + sum(x[1].shape[1] for x in pools)))), []
+    for rows in (slice(start, start + step) for start in range(0, len(q), step)):
+        keys, is_valid = reference.selected(call, rows, q[rows])
+        places = torch.arange(is_valid.numel(), dtype=torch.int32, device=q.device).view_as(is_valid)
+        parts.append(
+            _prefill(q[rows], keys.flatten(0, 1)[:, None], _slots(places, is_valid), call.scale, VALUE_DIM, sink)
+        )
+    out, top, lse = (torch.cat(each) for each in zip(*parts, strict=True))
+    return out, lse, top
+
+
+@mla_op("attn_backend_select::flashmla")
+def forward(call: MlaCall) -> None:
+    for heads in (slice(start, start + _MOST_HEADS) for start in range(0, call.q.shape[1], _MOST_HEADS)):
+        q = call.q[:, heads]
+        count, added = q.shape[1], -q.shape[1] % 64
+        sink = None if call.sink is None else pad(call.sink[heads], (0, added))
+        out, *statistics = _attend(call, (pad(q, (0, 0, 0, added)) if added else q).contiguous(), sink)
+        if call.out is not None:
+            call.out[:, heads] = out[:, :count]
+        for destination, x in zip((call.lse, call.max_logits), statistics, strict=False):
+            if destination is not None:  # a query that sees nothing has an lse of +inf
+                destination[:, heads] = x[:, :count].where(x[:, :count] < torch.inf, -torch.inf)

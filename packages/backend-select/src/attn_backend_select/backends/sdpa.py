@@ -1,0 +1,135 @@
+"""The four kernels behind PyTorch's `scaled_dot_product_attention`, through their own ops, which give the lse."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attn_backend_select.backends._flash_family import Packing, Results, Window, attend
+from attn_backend_select.backends._layout import aligned
+from attn_backend_select.rules import details_of, widths_of
+from attn_core import Sequences
+from attn_core._declarations import Call
+from attn_core._masks.kinds import Mask
+from attn_core._ops import softmax
+from attn_core._ops.visibility import Visibility, visibility
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float, float, bool], Results]
+"""Takes q, k and v with the heads first, a bias, top-left causal, the scale, dropout and whether the lse is needed."""
+
+_aten = torch.ops.aten
+_BIAS_ALIGNMENT = 16
+
+
+def flash(
+    q: Tensor, k: Tensor, v: Tensor, mask: None, causal: bool, left: int, right: int, scale: float, with_lse: bool,
+    *, sequences: Sequences | None = None, sink: Tensor | None = None, dropout: float = 0.0,
+) -> Results:  # fmt: skip
+    def kernel(
+        q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, causal: bool, window: Window, with_lse: bool
+    ) -> Results:
+        # Unlike SDPA's, this op's causal is bottom-right.
+        out, lse, *_ = _aten._flash_attention_forward(
+            q, k, v, *(packing or (None, None, q.shape[1], k.shape[1])), dropout, causal, False, scale=scale,
+            window_size_left=window[0], window_size_right=window[1],
+        )  # fmt: skip
+        return out, lse if with_lse else None
+
+    return attend(kernel, q, k, v, causal, left, right, with_lse, sequences, sink)
+
+
+def _bias(seen: Visibility, is_visible: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+    """The bias, and which rows see anything. The others see every key, since some kernels would give them NaN."""
+    (batch, queries, heads, _), keys = seen.q.shape, seen.k.shape[1]
+    shape = (batch if seen.by_batch else 1, heads if seen.by_head else 1, queries, keys)
+    indices = (torch.arange(size, device=seen.q.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(shape))
+    visible = is_visible(*indices).expand(shape)
+    sees_any = visible.any(3, keepdim=True)
+    bias = seen.q.new_zeros(*shape[:3], keys + -keys % _BIAS_ALIGNMENT)[..., :keys]
+    return bias.masked_fill_(visible != sees_any, -torch.inf), sees_any
+
+
+def _masking(kernel: Kernel) -> Callable[..., Results]:
+    def forward(
+        q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, left: int, right: int, scale: float,
+        with_lse: bool, *, structure: Mask | None = None, sequences: Sequences | None = None, dropout: float = 0.0,
+    ) -> Results:  # fmt: skip
+        given, right, shape = mask if structure is None else structure, 0 if causal else right, q.shape[:3]
+        is_plain = given is None and sequences is None and left < 0
+        bias, sees_any, is_causal = None, None, bool(is_plain and right == 0 and q.shape[1] == k.shape[1])
+        if not is_causal and not (is_plain and (right < 0 or q.shape[1] == 1)):
+            seen = visibility(q, k, v, given, left, right, sequences)
+            q, k, v, is_visible = seen[:4]
+            bias, sees_any = (None, None) if is_visible is None else _bias(seen, is_visible)
+        needs_lse = with_lse or q.requires_grad or k.requires_grad or v.requires_grad
+        q, k, v = (aligned(x).transpose(1, 2) for x in (q, k, v))
+        out, lse = kernel(q, k, v, bias, is_causal, scale, dropout, needs_lse)
+
+        out = out.transpose(1, 2)
+        out = out if sees_any is None else out.where(sees_any.transpose(1, 2), 0)
+        if lse is None or not with_lse:
+            return out.reshape(*shape, -1).contiguous(), None
+        lse = lse.detach() if sees_any is None else lse.detach().where(sees_any[..., 0], -torch.inf)
+        return out.reshape(*shape, -1).contiguous(), lse.mT.reshape(shape).contiguous()
+
+    return forward
+
+
+@_masking
+def cudnn(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, dropout: float, needs_lse: bool
+) -> Results:
+    out, lse, *_ = _aten._scaled_dot_product_cudnn_attention(q, k, v, bias, needs_lse, dropout, is_causal, scale=scale)
+    return out, lse.reshape(q.shape[:3]) if needs_lse else None
+
+
+@_masking
+def efficient(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, dropout: float, needs_lse: bool
+) -> Results:
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    bias = None if bias is None else bias.expand(*q.shape[:3], -1)
+    out, lse, *_ = _aten._scaled_dot_product_efficient_attention(
+        q, k, v, bias, needs_lse, dropout, is_causal, scale=scale
+    )
+    return out, lse[..., : q.shape[2]] if needs_lse else None
+
+
+@_masking
+def math(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, dropout: float, needs_lse: bool
+) -> Results:
+    with softmax.full_precision(q):
+        out, _ = _aten._scaled_dot_product_attention_math(
+            q, k, v, bias, dropout, is_causal, scale=scale, enable_gqa=True
+        )
+    return out, None
+
+
+def _asking(kind: SDPBackend, can_use: Callable[[Any], bool]) -> Callable[[Call], Iterator[str]]:
+    def refusals(call: Call) -> Iterator[str]:
+        """PyTorch's limits move between releases, so it is asked about small tensors of the call's kind."""
+        details, (width, value_width) = details_of(call), widths_of(call)
+        queries, keys = (1 if count == 1 else 64 for count in (details.queries, details.keys))
+        gpus = range(torch.cuda.device_count())
+        index = next(i for i in gpus if torch.cuda.get_device_capability(i) == call.device.capability)
+        with torch.inference_mode(False), torch.set_grad_enabled(call.needs_grad), torch.cuda.device(index):
+            q, k, v = (
+                torch.empty(1, 1, count, size, dtype=call.dtype, device=index, requires_grad=call.needs_grad)
+                for count, size in ((queries, width), (keys, width), (keys, value_width))
+            )
+            with sdpa_kernel(kind):
+                is_accepted = can_use(cuda.SDPAParams(q, k, v, None, details.dropout, False, False))
+        if not is_accepted:
+            yield f"PyTorch's {can_use.__name__} refuses it"
+
+    return refusals
+
+
+flash_refusals = _asking(SDPBackend.FLASH_ATTENTION, cuda.can_use_flash_attention)
+cudnn_refusals = _asking(SDPBackend.CUDNN_ATTENTION, cuda.can_use_cudnn_attention)
+efficient_refusals = _asking(SDPBackend.EFFICIENT_ATTENTION, cuda.can_use_efficient_attention)

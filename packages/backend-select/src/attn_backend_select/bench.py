@@ -1,0 +1,18 @@
+"""`attn bench select`."""
+
+from functools import partial
+
+import torch
+
+from attn_backend_select.workloads import STANDARD, Shape, Workload
+from attn_core.plugin import Race, Suite
+
+
+def _race(shape: Shape, device: torch.device) -> Race:
+    return Workload(shape, device).race(with_choice=True)
+
+
+def select(device: torch.device) -> Suite:
+    if device.type != "cuda":
+        return Suite(notes=["It needs a GPU."])
+    return Suite(races=[partial(_race, shape, device) for shape in STANDARD])

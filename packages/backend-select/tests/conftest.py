@@ -1,0 +1,62 @@
+import importlib
+import sys
+from dataclasses import replace
+
+import fake_libraries
+import pytest
+
+from attn_core import _device, _dispatch, _errors, _stand_in
+from attn_core._registry import registry
+
+_LIBRARIES = ("flash_attn", "flashinfer", "transformer_engine")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(monkeypatch, tmp_path):
+    monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(_errors, "_warned", set())
+    _dispatch.forget_choices()
+    yield
+    _dispatch.forget_choices()
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Installs a distribution: a fake's files, with those given in their place."""
+    site, adapters = tmp_path / "site", tuple(f"attn_backend_select.backends.{name}" for name in _LIBRARIES)
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(_stand_in, "_originals", {})
+
+    def forget():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(_LIBRARIES + adapters)}
+
+    def write(name, version, files=None):
+        info = {f"{name.replace('-', '_')}-{version}.dist-info/METADATA": f"Name: {name}\nVersion: {version}\n"}
+        for path, text in (info | fake_libraries.FILES.get(name, {}) | (files or {})).items():
+            (site / path).parent.mkdir(parents=True, exist_ok=True)
+            (site / path).write_text(text)
+        importlib.invalidate_caches()
+        sys.path_importer_cache.clear()
+        _dispatch.forget_choices()
+
+    real = forget()
+    fake_libraries.calls.clear()
+    yield write
+    forget()
+    sys.modules.update(real)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes CPU tensors count as on a GPU, where only the fakes, PyTorch's math and the reference can run."""
+
+    def be(gpu, **facts):
+        device = replace(_device.describe(gpu), described=False, **facts)
+        usable = ("flash-attn", "flashinfer", "sdpa-math", "reference")
+        kept = [each for each in registry().implementations if each.name.startswith(usable)]
+        monkeypatch.setattr(_device, "query", lambda _: device)
+        monkeypatch.setattr(registry(), "implementations", kept)
+        _dispatch.forget_choices()
+
+    return be

@@ -1,0 +1,165 @@
+"""The real libraries, as far as they are installed."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch.backends import cuda
+
+from attn_backend_select._plugin import IMPLEMENTATIONS
+from attn_core import Sequences, attention, explain
+from attn_core._conformance import attention_cases
+from attn_core._conformance.attention_forms import STORAGES, STRUCTURES
+from attn_core._conformance.runner import Case, Declined, cases_of, run_case
+from attn_core._registry import registry
+from attn_core._resolution import assess
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:attention runs on")]
+GPU, CALLS = torch.device("cuda", 0), range(600)
+
+
+def run(case):
+    try:
+        run_case(case, GPU)
+    except Declined as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for each in IMPLEMENTATIONS for case in cases_of(each)],
+    ids=lambda case: f"{case.implementation.name}-{case}",
+)
+def test_conformance(case):
+    run(case)
+
+
+def varied(seed):
+    """A case for any backend."""
+    draw = random.Random(seed)
+    width = draw.choice([8, 20, 32, 40, 64, 64, 64, 72, 96, 128, 128, 128, 160, 192, 224, 252, 256, 256, 264, 512])
+    heads, kv_heads = draw.choice([(4, 4), (4, 4), (4, 2), (6, 2), (8, 1)])
+    keys = draw.choice([7, 63, 126, 256, 280, 1050])
+    options = {"heads": heads, "kv_heads": kv_heads, "keys": keys, "batch": draw.choice([1, 2, 5])}
+    options |= {"queries": draw.choice([keys, keys, 1, 5, 128, 300]), "causal": draw.random() < 0.5}
+    rarer = [
+        (0.2, "window", draw.choice([(20, 5), (63, None), (None, 70), (3, 400)])),
+        (0.2, "dropout", draw.choice([0.1, 0.25])),
+        (0.1, "value_dim", draw.choice([32, 128, 256])),
+        (0.1, "scale", 0.05),
+        (0.03, "softcap", 3.0),
+        (0.015, "sink", True),
+        (0.015, "alibi_slopes", True),
+        (0.3, "layout", draw.choice(["heads_first", "packed", "misaligned"])),
+    ]
+    options |= {name: value for share, name, value in rarer if draw.random() < share}
+    if (kind := draw.random()) < 0.2:
+        options["storage"] = draw.choice(["packed", "packed", *(STORAGES if keys % 7 == 0 else ())])
+    elif kind < 0.25:
+        options["mask_shape"] = draw.choice([(options["batch"], 1, 1, keys), (heads, 1, keys)])
+    elif kind < 0.27 and options["queries"] > 5 and keys > 7:
+        options["structure"] = draw.choice(STRUCTURES)
+    dtype = draw.choice([torch.bfloat16] * 4 + [torch.float16] * 3 + [torch.float32])
+    scenario = partial(attention_cases._problem, **options)
+    return partial(Case, name=f"varied{seed}", scenario=scenario, dtype=dtype, dims={"head_dim": width})
+
+
+def explanations(seed):
+    case = varied(seed)(registry().named("reference")[0])
+    problem = case.scenario(case.inputs(GPU))
+    for needs_grad in (False, True):
+        qkv = [x.detach().requires_grad_(needs_grad) for x in problem.qkv]
+        yield qkv, explain(problem.function, *qkv, **problem.options)
+
+
+@pytest.mark.parametrize("seed", CALLS)
+def test_what_is_selected_is_right(seed, record_property):
+    """So are the FlashAttention kernels that compile nothing, wherever they are valid."""
+    names = {}
+    for _, explanation in explanations(seed):
+        valid = [each.name for each in explanation.candidates if each.supported]
+        names |= dict.fromkeys(
+            [
+                explanation.selected,
+                *(x for x in valid if x.startswith(("sdpa-flash", "flash-attn-3"))),
+            ]
+        )
+        record_property("selected", explanation.selected)
+    failures = []
+    for name in names:
+        try:
+            run_case(varied(seed)(registry().named(name)[0]), GPU)
+        except AssertionError as error:
+            failures.append(f"{name}: {error}")
+    assert not failures, (failures, str(explanation.call), varied(seed).keywords["scenario"].keywords)
+
+
+@pytest.mark.parametrize("first", CALLS[::50])
+def test_the_declarations_of_sdpa_agree_with_pytorch(first, record_property):
+    """PyTorch is asked about what the kernel would be given. It has no way to express a change to the scores."""
+    askers = {"flash": cuda.can_use_flash_attention, "cudnn": cuda.can_use_cudnn_attention}
+    askers["efficient"] = cuda.can_use_efficient_attention
+    for qkv, explanation in (each for seed in range(first, first + 50) for each in explanations(seed)):
+        call, used = explanation.call, set(explanation.call.features)
+        if used & {"softcap", "sink", "alibi"}:
+            continue
+        for name, can_use in askers.items():
+            q, k, v = (x.contiguous().transpose(1, 2) for x in qkv)
+            if name == "efficient":
+                k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+            is_causal = "causal" in used and q.shape[2] == k.shape[2]
+            is_masked = bool(used & {"dense_mask", "structured_mask"}) or call.details.layout in ("padded", "paged")
+            if name != "flash":
+                is_masked |= bool(used & {"window", "sequences"}) or ("causal" in used and not is_causal)
+            mask = q.new_zeros(1, 1, q.shape[2], k.shape[2]) if is_masked else None
+            params = cuda.SDPAParams(q, k, v, mask, call.details.dropout, is_causal and not is_masked, "gqa" in used)
+            declared = assess(registry().named(f"sdpa-{name}")[0], call, registry().versions, pinned=False)
+            assert declared.supported == can_use(params), (str(call), call.details, declared)
+            record_property("agreed", declared.supported)
+
+
+@pytest.mark.parametrize("backend", [None, "sdpa-flash", "sdpa-efficient", "flash-attn-3"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_one_key_and_tokens_after_the_last_sequence(backend, is_packed):
+    q, k, v = (torch.randn(2, n, 4, 64, device=GPU, dtype=torch.float16) for n in (9, 1, 1))
+    wanted, sequences = v.expand(-1, 9, -1, -1), None
+    if is_packed:
+        q_offsets, k_offsets = torch.tensor([[0, 9], [0, 1]], dtype=torch.int32, device=GPU)
+        sequences = Sequences(q_offsets=q_offsets, k_offsets=k_offsets, longest=9)
+        q, k, v, wanted = (x.flatten(0, 1) for x in (q, k, v, torch.stack([wanted[0], 0 * wanted[1]])))
+    if not explain(attention, q, k, v, sequences=sequences, backend=backend).selected:
+        pytest.skip("not installed")
+    torch.testing.assert_close(attention(q, k, v, sequences=sequences, backend=backend), wanted)
+    if explain(attention, q, k.requires_grad_(), v.requires_grad_(), sequences=sequences, backend=backend).selected:
+        (dv,) = torch.autograd.grad(attention(q, k, v, sequences=sequences, backend=backend).sum(), v)
+        assert dv.flatten(1).mean(1).tolist() == [9, 0 if is_packed else 9]
+
+
+@pytest.mark.parametrize("backend", [None, "sdpa-flash", "sdpa-cudnn", "sdpa-efficient", "flex", "flash-attn-3"])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("kind", ["causal", "window", "packed"])
+def test_compiling_and_capturing(backend, training, kind):
+    torch._dynamo.reset()
+    shape = (600, 4, 64) if kind == "packed" else (2, 300, 4, 64)
+    qkv = [torch.randn(shape, device=GPU, dtype=torch.float16, requires_grad=training) for _ in range(3)]
+    offsets = torch.tensor([0, 100, 600], dtype=torch.int32, device=GPU)
+    options = {"causal": True, "window": (40, 0) if kind == "window" else None}
+    options["sequences"] = Sequences(q_offsets=offsets, k_offsets=offsets) if kind == "packed" else None
+    if not explain(attention, *qkv, **options, backend=backend).selected:
+        pytest.skip("not installed")
+    if (backend, kind) == ("flex", "packed"):
+        pytest.skip("refused under torch.compile")
+
+    def results(function, name=backend):
+        leaves = [x.detach().requires_grad_(training) for x in qkv]
+        out = function(*leaves, **options, backend=name)
+        return [out.detach(), *(torch.autograd.grad(out, leaves, qkv[0].detach()) if training else ())]
+
+    close = partial(torch.testing.assert_close, expected=results(attention, "reference"), atol=1e-2, rtol=1e-2)
+    close(results(torch.compile(attention, fullgraph=True, dynamic=training and backend != "flex")))
+    close(results(attention))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = results(attention)
+    graph.replay()
+    close(captured)
