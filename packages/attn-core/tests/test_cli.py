@@ -54,13 +54,16 @@ def attn(distribution, tmp_path):
     return run
 
 
-def test_verify_makes_unproven_code_eligible(attn):
+def test_verify_makes_unproven_code_eligible(attn, tmp_path):
+    (tmp_path / "attn-results").write_text("a file, where the report's folder would be")
     question = ("explain", "--dtype", "fp32", "--head-dim", 16, "--json")
     before = json.loads(attn(*question))
     assert before["selected"] != "right"
     assert "run `attn verify right`" in next(x for x in before["candidates"] if x["name"] == "right")["reasons"][0]
     assert "run `attn verify right`" in attn("doctor", status=1)
-    assert "7 passed, 0 failed" in attn("verify", "right")
+    printed = attn("verify", "right")
+    assert "7 passed, 0 failed" in printed
+    assert "No report" in printed
     assert json.loads(attn(*question))["selected"] == "right"
     assert "No problems found" in attn("doctor")
 
@@ -69,8 +72,9 @@ def test_verify_makes_unproven_code_eligible(attn):
     ("arguments", "message"),
     [(["wrong"], "out is off by"), (["crashes"], "ended with status -6"), (["hangs", "--timeout", 8], "after 8 s")],
 )
-def test_verify_names_what_fails_crashes_or_hangs(attn, arguments, message):
+def test_verify_names_what_fails_crashes_or_hangs(attn, tmp_path, arguments, message):
     assert message in attn("verify", *arguments, status=1)
+    assert message in (tmp_path / "attn-results/report.md").read_text()
 
 
 def test_doctor_gives_each_problem_a_remedy(attn, distribution, tmp_path):
@@ -91,6 +95,8 @@ def test_plugins_add_demos_and_subcommands(attn):
 
 
 def test_bench_writes_a_table_json_and_a_plot(attn, tmp_path):
+    (tmp_path / "results").mkdir()
+    (tmp_path / "results/verify.md").write_text("its verdict")
     printed = attn("bench", "ones", "--rounds", 2, "--out", "results")
     assert "liar on nine: wrong result" in printed
     (suite,) = json.loads((tmp_path / "results/bench.json").read_text())["suites"]
@@ -98,6 +104,7 @@ def test_bench_writes_a_table_json_and_a_plot(attn, tmp_path):
     assert peer["speedup"] == peer["seconds"] / ours["seconds"]
     assert liar["seconds"] is None
     assert "| nine |" in (tmp_path / "results/bench.md").read_text()
+    assert all(text in (tmp_path / "results/report.md").read_text() for text in ("its verdict", "torch", "| nine |"))
     assert (tmp_path / "results/bench.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -11,7 +11,7 @@ from attn_core import _device
 from attn_core._bench import report
 from attn_core._bench.race import Suite
 from attn_core._bench.results import SuiteResult, run_race
-from attn_core._cli.doctor import machine
+from attn_core._cli import report as joined
 from attn_core._cli.output import progress, say, show_table
 from attn_core._declarations import Command
 from attn_core._errors import one_of
@@ -34,7 +34,7 @@ def _run_suite(command: Command, device: torch.device, rounds: int) -> SuiteResu
 
 def bench(
     suites: Annotated[list[str] | None, typer.Argument(help="By default all; --list names them.")] = None,
-    out: Annotated[Path, typer.Option(help="Folder for bench.md, bench.json and bench.png.")] = Path("attn-results"),
+    out: Annotated[Path, typer.Option(help="Folder for the results and report.md.")] = joined.FOLDER,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 21,
     only_list: Annotated[bool, typer.Option("--list", help="Name the suites and stop.")] = False,
 ) -> None:
@@ -61,10 +61,11 @@ def bench(
     if not any(result.rows for result in results):
         raise ValueError("none of these suites can run on this machine")
 
-    facts = machine()
+    facts = joined.facts()
     report.write_markdown(out / "bench.md", facts, results)
     report.write_json(out / "bench.json", facts, results)
     report.write_plot(out / "bench.png", facts, results)
-    say(f"Wrote bench.md, bench.json and bench.png in {out}")
+    joined.join(out)
+    say(f"Wrote bench.md, bench.json, bench.png and report.md in {out}")
     if any(row.entries[0].failure for result in results for row in result.rows):
         raise typer.Exit(1)

@@ -7,12 +7,14 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
 from attn_core import _device, _libraries, _resolution, _verified
+from attn_core._cli import report
 from attn_core._cli.output import progress, say
 from attn_core._conformance import worker
 from attn_core._declarations import Implementation
@@ -65,13 +67,15 @@ def run_worker(
     return outcome
 
 
-def _verify_one(implementation: Implementation, device: torch.device, timeout: float) -> bool:
+def _verify_one(
+    implementation: Implementation, device: torch.device, timeout: float, tell: Callable[..., None]
+) -> bool:
     facts, title = _device.query(device), f"{implementation.name} ({implementation.op})"
     obstacles = implementation.supports.device_refusals(facts)
     if (library := implementation.library) and (refusal := library.refusal(_libraries.installed([library]))):
         obstacles.append(refusal)
     if obstacles := obstacles or _resolution.installation_problems(implementation, facts, pinned=True):
-        say(f"{title}: cannot run: {'; '.join(obstacles)}", "red")
+        tell(f"{title}: cannot run: {'; '.join(obstacles)}", "red")
         return False
 
     with progress() as bar:
@@ -79,19 +83,33 @@ def _verify_one(implementation: Implementation, device: torch.device, timeout: f
         outcome = run_worker(implementation, device, timeout, lambda total: bar.update(task, total=total, advance=1))
     tally = outcome.tally
     if not outcome.failures and not tally["passed"]:
-        say(f"{title}: not verified, since no case applies to it here", "yellow")
+        tell(f"{title}: not verified, since no case applies to it here", "yellow")
         return False
     counts = f"{tally['passed']} passed, {len(outcome.failures)} failed, {tally['declined']} declined"
-    say(f"{title} on {facts.name or facts.arch}: {counts}", "red" if outcome.failures else "green")
+    tell(f"{title} on {facts.name or facts.arch}: {counts}", "red" if outcome.failures else "green")
     for failure in outcome.failures:
-        say(f"  {failure}")
+        tell(f"  {failure}")
     _verified.record(implementation, facts, passed=not outcome.failures)
     return not outcome.failures
+
+
+def _write(folder: Path, lines: list[str]) -> None:
+    """The verdicts stand even where the folder is read-only."""
+    machine = ", ".join(f"{name} {value}" for name, value in report.facts().items())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "verify.md").write_text("\n".join([machine, "", "```", *lines, "```", ""]), encoding="utf-8")
+        report.join(folder)
+    except OSError as error:
+        say(f"No report, since {folder} cannot be written ({error.strerror}); --out takes another folder", "yellow")
+    else:
+        say(f"Wrote verify.md and report.md in {folder}")
 
 
 def verify(
     backends: Annotated[list[str] | None, typer.Argument(help="By default ours that are made for this device.")] = None,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds allowed for each backend.")] = 900,
+    out: Annotated[Path, typer.Option(help="Folder for verify.md and report.md.")] = report.FOLDER,
 ) -> None:
     """Run the conformance cases on this machine's GPU, or else its CPU, and record the result."""
     device = _device.default_device()
@@ -102,6 +120,13 @@ def verify(
         here = [each for each in ours if not each.supports.device_refusals(_device.query(device))]
         allowed = [each for each in here if not _resolution.forbidden(each) and not _resolution.is_left_out(each)]
         chosen = [each for each in allowed if each.name != REFERENCE] or allowed
-    results = [_verify_one(each, device, timeout) for each in chosen]
+    lines: list[str] = []
+
+    def tell(line: str, *style: str) -> None:
+        lines.append(line)
+        say(line, *style)
+
+    results = [_verify_one(each, device, timeout, tell) for each in chosen]
+    _write(out, lines)
     if not all(results):
         raise typer.Exit(1)
