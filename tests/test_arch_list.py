@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 
-from attn_build import archs
+from attn_build import archs, images
+from attn_build.toolchain import Toolchain
 
 
 def names(value):
@@ -49,3 +52,20 @@ def test_ptx_adds_a_second_gencode():
         "-gencode=arch=compute_90a,code=sm_90a",
         "-gencode=arch=compute_90a,code=compute_90a",
     ]
+
+
+@pytest.mark.parametrize(
+    ("value", "version", "message"),
+    [
+        ("10.0;10.3", (12, 8), r"sm_103a, which needs CUDA 12.9 or later, and nvcc is 12.8. Set CUDA_HOME"),
+        ("10.0f", (12, 8), "sm_100f, which needs CUDA 12.9"),
+        ("11.0", (12, 9), "sm_110, which needs CUDA 13.0"),
+    ],
+)
+def test_a_toolkit_that_is_too_old_fails_before_anything_is_built(tmp_path, value, version, message):
+    toolchain = Toolchain(Path("nvcc"), version, [], None, [], {})
+    with pytest.raises(ValueError, match=message):
+        images.write_images(
+            tmp_path, "any", dict.fromkeys(archs.parse(value), ("csrc",)), toolchain, [], tmp_path / "out"
+        )
+    assert list(tmp_path.iterdir()) == []

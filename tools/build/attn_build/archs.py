@@ -53,6 +53,13 @@ class Arch:
         return f"{self.major}{self.minor}{self.suffix}"
 
     @property
+    def oldest_cuda(self) -> tuple[int, int]:
+        """The first toolkit that knows it, of those that we take."""
+        if self.major == 11:
+            return 13, 0
+        return (12, 9) if self.suffix == "f" or (self.major, self.minor) in ((10, 3), (12, 1)) else (12, 8)
+
+    @property
     def gencode(self) -> list[str]:
         codes = ["sm", "compute"] if self.ptx else ["sm"]
         return [f"-gencode=arch=compute_{self.name},code={code}_{self.name}" for code in codes]

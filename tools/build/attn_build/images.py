@@ -10,7 +10,7 @@ import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from attn_build.archs import Arch
+from attn_build.archs import VARIABLE, Arch
 from attn_build.toolchain import Toolchain
 
 MANIFEST_FORMAT = 1
@@ -90,6 +90,13 @@ def write_images(
     destination: Path,
 ) -> None:  # fmt: skip
     """`plan` gives the source folders of each architecture. `destination` gets images, manifest and licences."""
+    for arch in plan:
+        if toolchain.version < arch.oldest_cuda:
+            found, needed = ("{}.{}".format(*each) for each in (toolchain.version, arch.oldest_cuda))
+            raise ValueError(
+                f"{VARIABLE} asks for sm_{arch.name}, which needs CUDA {needed} or later, and {toolchain.nvcc} is "
+                f"{found}. Set CUDA_HOME to such a toolkit, or to 'wheels' to fetch NVIDIA's compiler."
+            )
     destination.mkdir(parents=True, exist_ok=True)
     entries = []
     for arch, folders in plan.items():
