@@ -1,0 +1,82 @@
+// The functions that forms.py calls from a rewritten kernel.
+#include "copies.cuh"
+#include "pipeline.cuh"
+
+using namespace emulator;
+
+extern "C" {
+
+__device__ void emulator_enter() {
+  State& s = state();
+  if (thread_id() == 0) {
+    while (atomicCAS(&s.is_taken, 0, 1)) __nanosleep(1000);
+    __threadfence();
+    s.control = {};
+    for (Queue& queue : s.queues) queue.count = 0;
+    __threadfence();
+  }
+  __barrier_sync(0);
+  for (auto& words : s.in_flight) words[thread_id()] = 0;
+}
+
+__device__ void emulator_leave() {
+  Control& control = state().control;
+  __threadfence();
+  if (atomicAdd(&control.exited, 1) + 1 < threads()) return;
+  require(live(control.allocated) == 0, "tensor memory is not freed");
+  require(live(control.copies_waiting) == 0, "a TMA load is never awaited");
+  __threadfence();
+  atomicExch(&state().is_taken, 0);
+}
+
+__device__ void emulator_allocate(uint32_t destination, uint32_t count) { allocate(destination, count); }
+__device__ void emulator_free(uint32_t address, uint32_t count) { emulator::free(address, count); }
+
+__device__ void emulator_relinquish() {
+  __syncwarp();
+  live(state().control.has_relinquished) = 1;
+}
+
+__device__ uint32_t* emulator_cells(uint32_t address, uint32_t count, uint32_t is_delayed_store) {
+  return cells(address, count, is_delayed_store);
+}
+
+__device__ void emulator_land_stores(uint32_t is_delayed) {
+  if (is_delayed) linger();
+  land_stores();
+}
+
+__device__ void emulator_multiply(uint64_t a, uint64_t b, uint32_t sums, uint32_t shape, uint32_t is_ws,
+                                  uint32_t a_in_tensor_memory, uint32_t accumulates, uint32_t is_delayed) {
+  issue({a, b, sums, shape, bool(is_ws), bool(a_in_tensor_memory), bool(accumulates)}, is_delayed);
+}
+
+__device__ void emulator_require_every_lane(uint32_t mask) { require(!mask, "disabling output lanes is not emulated"); }
+
+__device__ void emulator_commit(uint32_t barrier) { commit(barrier); }
+
+__device__ void emulator_copy(uint64_t source, uint32_t destination, uint32_t barrier, uint32_t rank, uint32_t n0,
+                              uint32_t n1, uint32_t n2, uint32_t n3, uint32_t n4) {
+  hold_back({source, destination, barrier, rank, {n0, n1, n2, n3, n4}});
+}
+
+// After each test of an mbarrier.
+__device__ void emulator_polled(uint32_t barrier, uint32_t has_passed) {
+  const uint32_t together = __activemask();
+  if (!has_passed) start_copies(barrier);
+  __syncwarp(together);
+  has_passed ? note_progress() : help();
+  __syncwarp(together);
+}
+
+// Around a named barrier, which a thread enters only once it is sure to open. A count of 0 means the whole CTA.
+__device__ void emulator_before_barrier(uint32_t id, uint32_t count) {
+  Control& control = state().control;
+  atomicAdd(control.at_barrier + id, 1);
+  while (live(control.at_barrier[id]) < (count ? count : threads() - live(control.exited))) help();
+  note_progress();
+}
+
+__device__ void emulator_after_barrier(uint32_t id) { atomicSub(state().control.at_barrier + id, 1); }
+
+}  // extern "C"
