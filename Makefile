@@ -2,13 +2,14 @@
 # make test               every check that needs no GPU
 # make test PKG=vsa       one package (a folder of packages/), with only core beside it
 # make test-gpu           the GPU tests, compute-sanitizer included
+# make emulated           build the Blackwell kernels for those tests on Hopper; see docs/emulator.md
 
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(if $(PKG),packages/$(PKG),$(wildcard packages/*))
 TESTS := $(addsuffix /tests,$(PACKAGES)) $(if $(PKG),,tests)
 
-.PHONY: demo test test-gpu test-env
+.PHONY: demo emulated test test-gpu test-env
 
 demo:
 	@$(PYTHON) tools/devenv.py
@@ -23,6 +24,10 @@ test: test-env
 	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) $(wildcard $(addsuffix /examples,$(PACKAGES))) $(if $(PKG),,tools docs/example-plugin/attn_example.py)
 	$(if $(PKG),,$(BIN)/lint-imports)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+
+emulated: test-env
+	$(BIN)/pip install --quiet --no-deps ninja nvidia-cutlass==4.2.0.0
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/emulation/build.py $(if $(FASTVIDEO),--fastvideo $(FASTVIDEO))
 
 test-gpu: test-env
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: PyTorch sees no GPU')"

@@ -21,17 +21,26 @@ def shared_memory_limit(capability):
     return (227 if 90 <= capability < 120 else 99) * 1024
 
 
-def built_image(project, folder, arch="9.0a"):
-    """The resource usage of the project's image, and each function's machine code."""
+def _disassembled(image):
     import triton
 
-    command = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, project]
-    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": arch}, check=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        (image,) = [wheel.extract(name, folder) for name in wheel.namelist() if name.endswith(".so")]
     cuobjdump = Path(triton.knobs.nvidia.cuobjdump.path)
     usage, code = (
         subprocess.check_output([cuobjdump, option, image], env={"PATH": str(cuobjdump.parent)}, text=True)
         for option in ("-res-usage", "-sass")
     )
     return usage, code.split("Function : ")[1:]
+
+
+def built_images(project, folder, archs):
+    """By target, the resource usage of each image in the project's wheel, and each function's machine code."""
+    command = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, project]
+    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": archs}, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        images = [Path(wheel.extract(name, folder)) for name in wheel.namelist() if name.endswith(".so")]
+    return {image.stem: _disassembled(image) for image in images}
+
+
+def built_image(project, folder, arch="9.0a"):
+    (image,) = built_images(project, folder, arch).values()
+    return image

@@ -1,5 +1,9 @@
-"""Launches one backend's kernels on the test cases, without judging them, for compute-sanitizer."""
+"""Launches one backend's kernels on the test cases, without judging them, for compute-sanitizer.
 
+A second argument names an emulated image, which gets only the short cases.
+"""
+
+import contextlib
 import sys
 
 import torch
@@ -9,19 +13,26 @@ from attn_core._conformance.runner import cases_of
 from attn_core._registry import registry
 
 (implementation,) = registry().named(sys.argv[1])
-SIZES = ((128, 64), (64, 128))
+sizes, left_out, gpu = ((128, 64), (64, 128)), (), contextlib.nullcontext()
+if sys.argv[2:]:
+    from emulated import blackwell
+
+    sizes, left_out, gpu = sizes[:1], ("long", "many", "hot", "scores", "volume", "prefix_"), blackwell(sys.argv[2])
 
 cases = [
-    case for case in cases_of(implementation) if case.dtype == torch.bfloat16 and tuple(case.dims.values()) in SIZES
+    case
+    for case in cases_of(implementation)
+    if case.dtype == torch.bfloat16 and tuple(case.dims.values()) in sizes and not case.name.startswith(left_out)
 ]
-for case in cases:
-    problem = case.scenario(case.inputs(torch.device("cuda", 0)))
-    qkv = [x.requires_grad_() for x in problem.qkv]
-    out, _ = problem.function(*qkv, **problem.options, return_lse=True, backend=implementation.name)
-    torch.autograd.grad(out, qkv, torch.ones_like(out))
-videos = CASES.values() if implementation.images else ()
-for video in videos:
-    inputs, grad, options = draw(video)
-    results(inputs, grad, **options, backend=implementation.name)
+videos = [video for name, video in CASES.items() if implementation.images and not name.startswith(left_out)]
+with gpu:
+    for case in cases:
+        problem = case.scenario(case.inputs(torch.device("cuda", 0)))
+        qkv = [x.requires_grad_() for x in problem.qkv]
+        out, _ = problem.function(*qkv, **problem.options, return_lse=True, backend=implementation.name)
+        torch.autograd.grad(out, qkv, torch.ones_like(out))
+    for video in videos:
+        inputs, grad, options = draw(video)
+        results(inputs, grad, **options, backend=implementation.name)
 torch.cuda.synchronize()
 print(f"launched {len(cases) + len(videos)} cases")

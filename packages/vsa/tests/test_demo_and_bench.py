@@ -1,3 +1,4 @@
+import importlib
 import json
 import re
 from itertools import pairwise
@@ -6,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from attn_vsa.bench import block_sparse, peers
 from attn_vsa.bench.workloads import Shape, Workload
 from attn_vsa.demo import clip, picture
 
@@ -90,6 +92,22 @@ def test_the_bench_runs_on_a_cpu(attn, tmp_path):
     entries = [entry for row in forward["rows"] for entry in row["entries"]]
     assert [entry["name"] for entry in entries] == ["reference", "sdpa"] * 2
     assert all(0 < entry["error"] < 1e-2 for entry in entries)
+
+
+def test_fastvideos_two_blackwell_functions_are_timed_as_one_peer(monkeypatch):
+    """Our compat module has their signatures."""
+
+    def stand_in(module, name):
+        return getattr(importlib.import_module(f"attn_vsa.compat.fastvideo_kernel.{module}"), name), "a note"
+
+    monkeypatch.setattr(peers, "_from_fastvideo", stand_in)
+    shape = Shape(heads=2, tokens=256, topk=2)
+    forward, both = (peers.fastvideo_sm100a(Workload(shape, CPU), trains)[0] for trains in (False, True))
+    for race in (block_sparse._race(shape, CPU, forward, None), block_sparse._backward_race(shape, CPU, both, False)):
+        assert race.error("fastvideo-sm100a", race.contenders["fastvideo-sm100a"]()) < 1e-2
+    monkeypatch.setattr(peers, "_from_fastvideo", lambda *_: (lambda *_, **__: 1 / 0, "a note"))
+    rivals, note = peers.fastvideo_sm100a(Workload(shape, CPU), False)
+    assert (rivals, note) == ({}, "FastVideo's sm100a forward does not run here (division by zero).")
 
 
 def test_workloads_are_what_their_labels_say():

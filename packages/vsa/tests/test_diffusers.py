@@ -61,8 +61,8 @@ def test_on_a_gpu_it_equals_the_stock_model_as_closely_as_bf16_allows():
     model = torch.nn.Module.to(wan(128), "cuda", torch.bfloat16)
     stock = with_gradients(model)
     enable_vsa(model, sparsity=0)
-    assert attn_core.explain(call, model).selected == (
-        "vsa.sm90" if torch.cuda.get_device_capability() == (9, 0) else "vsa.triton"
+    assert attn_core.explain(call, model).selected in (
+        ["vsa.sm90"] if torch.cuda.get_device_capability() == (9, 0) else ["vsa.sm100", "vsa.triton"]
     )
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         ours = with_gradients(model)

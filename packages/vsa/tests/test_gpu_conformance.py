@@ -1,4 +1,4 @@
-"""Both backends against the fp32 reference on a real GPU, and under compute-sanitizer."""
+"""Each backend against the fp32 reference on a real GPU, and under compute-sanitizer."""
 
 from pathlib import Path
 
@@ -6,13 +6,15 @@ import pytest
 import torch
 from sanitizer import sanitize
 
+from attn_core import _device
 from attn_core._conformance.runner import cases_of, run_case
 from attn_core.testing import conformance_test
-from attn_vsa._plugin import SM90, TRITON
+from attn_vsa._plugin import SM90, SM100, TRITON
 
 pytestmark = pytest.mark.gpu
 
 test_sm90 = conformance_test("vsa.sm90")
+test_sm100 = conformance_test("vsa.sm100")
 test_triton = conformance_test("vsa.triton")
 
 
@@ -28,10 +30,10 @@ def test_triton_with_the_tiles_of_other_gpus(case, monkeypatch):
 
 @pytest.mark.parametrize(
     ("implementation", "tool"),
-    [(SM90, "memcheck"), (SM90, "racecheck"), (SM90, "synccheck"), (TRITON, "memcheck")],
+    [(SM90, "memcheck"), (SM90, "racecheck"), (SM90, "synccheck"), (SM100, "memcheck"), (TRITON, "memcheck")],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_under_compute_sanitizer(implementation, tool):
-    if implementation is SM90 and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if refusals := implementation.supports.device_refusals(_device.query(_device.default_device())):
+        pytest.skip(refusals[0])
     sanitize(tool, "4attn3vsa|^forward|_gradient", Path(__file__).with_name("launch_scenarios.py"), implementation.name)

@@ -8,16 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from emulated import is_emulated
 
 import attn_core
 from attn_core import block_sparse_attention
 from attn_vsa import video_sparse_attention
 
 pytestmark = pytest.mark.gpu
-
-
-def is_hopper():
-    return torch.cuda.get_device_capability() == (9, 0)
 
 
 def normal(tokens, heads=2, count=3, **options):
@@ -44,7 +41,9 @@ def no_device_sync():
 
 def test_the_best_backend_is_chosen():
     explanation = attn_core.explain(block_sparse_attention, *normal(128, requires_grad=True), lists(2, 2, 1))
-    assert explanation.selected == ("vsa.sm90" if is_hopper() else "vsa.triton")
+    is_verified = next(each.supported for each in explanation.candidates if each.name == "vsa.sm100")
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert explanation.selected == ("vsa.sm90" if is_hopper else "vsa.sm100" if is_verified else "vsa.triton")
 
 
 @pytest.mark.parametrize("block_size", [64, 128, 256])
@@ -160,7 +159,7 @@ def test_repeats_bit_for_bit_from_a_cold_start(backend):
     first = with_gradients(qkv, indices, backend=backend)
     assert_gradients_match_reference(first, qkv, indices)
     evictor = torch.empty(2**25, device="cuda")
-    for _ in range(1000):
+    for _ in range(3 if is_emulated() else 1000):
         evictor[: 2**12].normal_().sort()
         evictor.zero_()
         time.sleep(1e-4)
@@ -170,12 +169,12 @@ def test_repeats_bit_for_bit_from_a_cold_start(backend):
 @pytest.mark.parametrize(("heads", "blocks", "listed", "hot"), [(1, 700, 3, 1), (3, 300, 8, 5), (12, 200, 30, 2)])
 @pytest.mark.parametrize("block_size", [64, 128])
 def test_columns_that_every_query_lists(backend, heads, blocks, listed, hot, block_size):
-    """Hopper cuts these among several SMs, or starts them first."""
+    """The native kernels cut these among several SMs, or start them first."""
     qkv, indices = normal(blocks * block_size, heads), lists(blocks, blocks, listed, heads)
     indices[..., :hot] = torch.arange(hot, device="cuda") * 7
     first = with_gradients(qkv, indices, block_size=block_size, deterministic=True, backend=backend)
     assert_gradients_match_reference(first, qkv, indices, block_size=block_size)
-    for _ in range(20):
+    for _ in range(2 if is_emulated() else 20):
         again = with_gradients(qkv, indices, block_size=block_size, deterministic=True, backend=backend)
         assert all(map(torch.equal, again, first))
 

@@ -68,7 +68,7 @@ def test_a_query_of_zeros_keeps_exactly_the_lowest_tiles(backend, topk):
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(("columns", "always"), [(1, 0), (31, 0), (33, 2), (624, 0), (1440, 37), (20000, 1)])
 def test_the_selection_kernel_agrees_with_a_stable_sort(columns, always):
-    from attn_vsa.backends.sm90.kernels import image_of
+    from attn_vsa.backends.native.kernels import image_of
 
     torch.manual_seed(columns)
     scores = torch.randn(2, 3, 7, columns, device="cuda")
@@ -104,8 +104,8 @@ def test_peak_memory_is_a_small_multiple_of_q(backend, grid, sparsity):
         return (torch.cuda.max_memory_allocated() - before) / inputs[0].nbytes
 
     peak(grad)  # cuBLAS allocates a lasting workspace for each thread
-    assert peak(None) <= (1.5 if backend == "vsa.sm90" else 4)
-    if backend == "vsa.sm90":
+    assert peak(None) <= (4 if backend == "vsa.triton" else 1.5)
+    if backend != "vsa.triton":
         assert peak(grad) <= 7.5  # five of these are results
 
 
@@ -160,7 +160,7 @@ def test_training_tools_change_no_bit(backend, way):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("block_size", "topk"), [(64, 3), (256, 2), (128, 9)])
 @pytest.mark.parametrize("heads_first", [False, True])
-def test_on_padded_tensors_through_fastvideos_names(block_size, topk, heads_first, gated):
+def test_on_padded_tensors_through_fastvideos_names(backend, block_size, topk, heads_first, gated):
     k_sizes = torch.tensor([block_size, 9, 0, block_size - 20, 33], device="cuda")
     q_sizes = k_sizes[[3, 0, 1, 4]].int()
     (q, k, v, gate), grad, _ = draw({"grid": (5 * block_size,), "batch": 2})
@@ -174,7 +174,7 @@ def test_on_padded_tensors_through_fastvideos_names(block_size, topk, heads_firs
         qkv, gate = [x.transpose(1, 2) for x in qkv], None if gate is None else gate.transpose(1, 2)
         return fastvideo.video_sparse_attn(*qkv, k_sizes, q_sizes, topk, block_size, gate).transpose(1, 2)
 
-    with hostile_conditions():
+    with hostile_conditions(), use_backend(backend):
         got = results(inputs, grad, attend)
     with use_backend("reference"):
         assert_close_by_token(got, results([x.float() for x in inputs], grad, attend))

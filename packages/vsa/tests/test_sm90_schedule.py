@@ -1,7 +1,7 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from attn_vsa.backends.sm90.schedule import schedule
+from attn_vsa.backends.native.sm90_schedule import schedule
 
 
 def tiles_of(item, plan, members, heads, tiles):

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attn_vsa import _coarse, video_sparse_attention
 from attn_vsa._tiling import Tiling
-from attn_vsa.backends.sm90.whole_op import whole_op
+from attn_vsa.backends.native.whole_op import whole_op
 
 CPU = torch.device("cpu")
 GRID = (5, 6, 10)
@@ -188,7 +188,10 @@ X = torch.zeros(1, 300, 2, 8)
         ({"gate": X.half()}, "gate has dtype float16; it takes float32"),
         ({"k": X[:, :64], "v": X[:, :64]}, "it must have q's length, 300"),
         ({"q": X.long()}, "q has dtype int64"),
-        ({"backend": "vsa"}, "backend is 'vsa'; the installed backends are .*reference, .*vsa.sm90 or vsa.triton"),
+        (
+            {"backend": "vsa"},
+            "backend is 'vsa'; the installed backends are .*reference, .*vsa.sm90 or vsa.triton",
+        ),
         ({"backend": "vsa.sm90"}, "device is cpu; needs sm90"),
     ],
 )

@@ -73,16 +73,17 @@ class Forward {
     for (int half = 0; half < 2; ++half) {
       const Row row = tiling.row(place, accumulator_row(half));
       const float total = quad_sum(result_.sum[half]), inverse = total == 0 ? 0 : __fdividef(1, total);
-      if (p_.lse.data && row.exists && lane_id() % 4 == 0) {
-        *p_.lse.row<float>(batch, head, row.token) =
+      if (p_.results.lse.data && row.exists && lane_id() % 4 == 0) {
+        *p_.results.lse.row<float>(batch, head, row.token) =
             (result_.offset[half] + __log2f(total)) * std::numbers::ln2_v<float>;
       }
       const auto normalise = [&](float2 x, int) { return float2{x.x * inverse, x.y * inverse}; };
       const auto store = [&](const Strided& tensor, int channel, uint4 words) {
         if (row.exists) __stcs(reinterpret_cast<uint4*>(tensor.row<T>(batch, head, row.token) + channel), words);
       };
-      if (!p_.coarse.data) {
-        for_each_run<T>(result_.out, half, normalise, [&](int channel, uint4 words) { store(p_.out, channel, words); });
+      if (!p_.results.coarse.data) {
+        for_each_run<T>(result_.out, half, normalise,
+                        [&](int channel, uint4 words) { store(p_.results.out, channel, words); });
         continue;
       }
 
@@ -90,16 +91,16 @@ class Forward {
 #pragma unroll
       for (int chunk = 0; chunk < kHeadDim / 32; ++chunk) {
         const uint4* gate =
-            reinterpret_cast<const uint4*>(p_.gate.row<T>(batch, head, row.token)) + 4 * chunk + lane_id() % 4;
+            reinterpret_cast<const uint4*>(p_.results.gate.row<T>(batch, head, row.token)) + 4 * chunk + lane_id() % 4;
         const uint32_t ones = pack<T>(1, 1);
-        gates[chunk] = p_.gate.data && row.exists ? __ldcs(gate) : make_uint4(ones, ones, ones, ones);
+        gates[chunk] = p_.results.gate.data && row.exists ? __ldcs(gate) : make_uint4(ones, ones, ones, ones);
       }
-      const float* coarse = p_.coarse.row<const float>(batch, head, tile >> tiling.tile_shift);
+      const float* coarse = p_.results.coarse.row<const float>(batch, head, tile >> tiling.tile_shift);
       int chunk = 0;
       for_each_run<T>(result_.out, half, normalise, [&](int channel, uint4 words) {
-        if (p_.fine.data) store(p_.fine, channel, words);
+        if (p_.results.fine.data) store(p_.results.fine, channel, words);
         const Floats8 gated = Floats8::of<T>(gates[chunk++]) * Floats8::load(coarse + channel);
-        store(p_.out, channel, (Floats8::of<T>(words) + gated).template rounded<T>());
+        store(p_.results.out, channel, (Floats8::of<T>(words) + gated).template rounded<T>());
       });
     }
   }

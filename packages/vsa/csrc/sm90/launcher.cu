@@ -1,13 +1,13 @@
 // The image's functions that launch the attention kernels.
 #include <numbers>
 
-#include "arguments.cuh"
-#include "inversion.cuh"
+#include "../common/inversion.cuh"
+#include "params.cuh"
 
 namespace attn::vsa {
 namespace {
 
-// The fields of `attn_vsa.backends.sm90.schedule.Schedule`.
+// The fields of `attn_vsa.backends.native.sm90_schedule.Schedule`.
 struct Cut {
   int items, lead_tiles, wide_items, tail_width, tail_start;
 };
@@ -42,11 +42,7 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, in
              OptionalTensor next_item, int blocks, int items, int lead_tiles, int wide_items, int tail_width,
              int tail_start) {
   const Target target(q);
-  ForwardParams params{.out = by_token(out),
-                       .lse = by_token(lse),
-                       .coarse = by_block(coarse),
-                       .gate = by_token(gate),
-                       .fine = by_token(fine)};
+  ForwardParams params{.results = results_of(out, lse, coarse, gate, fine)};
   describe_sweep(params.sweep, q, k, v, Layout(table, video, block_size), lists_of(indices, counts, dense_blocks),
                  block_lengths, scale, kForwardMembers, {items, lead_tiles, wide_items, tail_width, tail_start});
   params.sweep.next_item = data<int>(next_item);
@@ -68,16 +64,6 @@ void query_gradient(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video vi
   layout.describe(params.grad_out, grad_out, params.sweep.queries);
   params.sweep.next_item = data<int>(next_item);
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_query_gradient<T, kHeadDim>(target, blocks, params); });
-}
-
-Inversion inversion_of(const Tensor& q, const Tensor& k, const Layout& layout, const Lists& lists, int blocks) {
-  return Inversion(lists, layout.tiling(q.size(1)), layout.tiling(k.size(1)), k.size(0), k.size(2),
-                   q.size(2) / k.size(2), q.size(3), blocks);
-}
-
-int64_t key_gradients_workspace(Tensor q, Tensor k, OptionalTensor table, Video video, int block_size, Tensor indices,
-                                int dense_blocks, int blocks) {
-  return inversion_of(q, k, Layout(table, video, block_size), lists_of(indices, {}, dense_blocks), blocks).bytes();
 }
 
 void key_gradients(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
@@ -114,5 +100,4 @@ void key_gradients(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video vid
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, attn::vsa::forward);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(query_gradient, attn::vsa::query_gradient);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(key_gradients_workspace, attn::vsa::key_gradients_workspace);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(key_gradients, attn::vsa::key_gradients);

@@ -5,7 +5,7 @@
 #include "attn/barrier.cuh"
 #include "attn/warp.cuh"
 #include "attn/wgmma.cuh"
-#include "tiling.cuh"
+#include "../common/tiling.cuh"
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>

@@ -31,16 +31,23 @@ TRITON = Implementation(
 SM90 = Implementation(
     name="vsa.sm90",
     op="block_sparse_attention",
-    forward="attn_vsa.backends.sm90.block_sparse:forward",
+    forward="attn_vsa.backends.native.block_sparse:forward",
     supports=replace(_SUPPORT, archs=("sm90",)),
     priority=100,
     images="attn_vsa",
     evidence={"sm90": Evidence.HARDWARE},
 )
 
+SM100 = replace(
+    SM90,
+    name="vsa.sm100",
+    supports=replace(_SUPPORT, archs=("sm100", "sm103")),
+    evidence=dict.fromkeys(("sm100", "sm103"), Evidence.EMULATED),
+)
+
 PLUGIN = Plugin(
     api_version=1,
-    implementations=(SM90, TRITON),
+    implementations=(SM90, SM100, TRITON),
     demos=(
         Command(name="vsa", target="attn_vsa.demo.command:demo", help="VSA on a moving clip", priority=100),
         Command(name="wan", target="attn_vsa.demo.wan:demo", help="Denoising steps through diffusers"),
@@ -57,6 +64,7 @@ PLUGIN = Plugin(
             ("vsa-dense", "whole_op:dense", "The whole op at sparsity 0; memory in multiples of q"),
             ("vsa-triton", "block_sparse:portable", "Triton forward on full blocks"),
             ("vsa-shapes", "block_sparse:other_shapes", "Forward at other block sizes and head dims"),
+            ("vsa-blackwell", "block_sparse:blackwell", "Both directions on 10.0 and 10.3, beside the Triton tier"),
             ("vsa-host", "block_sparse:host_time", "Host time of a call on tiny tensors"),
         )
     ),

@@ -9,8 +9,8 @@ from torch import Tensor
 from attn_core._ops import block_sparse
 from attn_vsa._tiled import tiled_attention
 from attn_vsa._tiling import Tiling, Triple, count_blocks
-from attn_vsa.backends.sm90 import block_sparse as sm90
-from attn_vsa.backends.sm90.whole_op import whole_op as sm90_whole_op
+from attn_vsa.backends.native import block_sparse as native
+from attn_vsa.backends.native.whole_op import whole_op
 
 # From this many elements of q on, the tiled copies are made for a part of the heads at a time.
 _ELEMENTS_TO_SPLIT, _PARTS = 2**25, 4
@@ -21,7 +21,7 @@ def fused_op(
 ) -> Callable[..., Tensor] | None:
     """The whole op of the backend that would serve the fine stage, if it has one."""
     forward = block_sparse.resolve_forward(q, k, v, block_size, False, deterministic, backend)
-    return sm90_whole_op if forward is sm90.forward and q.numel() and k.numel() else None
+    return whole_op if forward is native.forward and q.numel() and k.numel() else None
 
 
 def attend_video(

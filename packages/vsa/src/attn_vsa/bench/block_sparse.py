@@ -1,7 +1,8 @@
 """Suites for `block_sparse_attention`. docs/benchmarks.md gives the method."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,11 +13,9 @@ from attn_core.plugin import Race, Suite
 from attn_vsa.bench import peers
 from attn_vsa.bench.workloads import Shape, Workload, relative_error
 
-_FULL_BLOCKS = [
-    *(Shape(heads=8, tokens=2**power, topk=2**power // 256) for power in range(12, 18)),
-    Shape(heads=12, tokens=39936, topk=125),
-    Shape(heads=40, tokens=92160, topk=144),
-]
+_OF_GB300 = [Shape(heads=8, tokens=2**power, topk=2**power // 256) for power in range(12, 18)]
+"""FastVideo has published figures for these."""
+_FULL_BLOCKS = [*_OF_GB300, Shape(heads=12, tokens=39936, topk=125), Shape(heads=40, tokens=92160, topk=144)]
 _WAN = ((12, (21, 30, 52), 125), (40, (21, 45, 80), 144))
 _RAGGED = [
     Shape(heads=heads, grid=grid, topk=topk, lists=lists)
@@ -48,14 +47,16 @@ def _race(shape: Shape, device: torch.device, rivals: Mapping[str, peers.Peer], 
     )
 
 
-def _backward_race(shape: Shape, device: torch.device, rivals: Mapping[str, peers.Peer], both_modes: bool) -> Race:
+def _backward_race(
+    shape: Shape, device: torch.device, rivals: Mapping[str, peers.Peer], both_modes: bool, backend: str | None = None
+) -> Race:
     workload = Workload(shape, device)
     qkv = [x.requires_grad_() for x in (workload.q, workload.k, workload.v)]
     grad_out = torch.randn(qkv[0].shape, generator=torch.Generator(device).manual_seed(1), device=device).bfloat16()
     exact = workload.exact_gradients(grad_out)
 
-    modes = {str(explain(workload.run, None).selected): False, **({"deterministic": True} if both_modes else {})}
-    graphs = {name: (workload.run(None, mode), qkv, grad_out) for name, mode in modes.items()}
+    modes = {str(explain(workload.run, backend).selected): False, **({"deterministic": True} if both_modes else {})}
+    graphs = {name: (workload.run(backend, mode), qkv, grad_out) for name, mode in modes.items()}
     *theirs, their_grad = (x.detach().transpose(1, 2).contiguous().requires_grad_() for x in (*qkv, grad_out))
     graphs |= {name: (prepare(workload)(*theirs), theirs, their_grad.detach()) for name, prepare in rivals.items()}
 
@@ -120,6 +121,30 @@ def portable(device: torch.device) -> Suite:
     if not explanation.selected:
         return Suite(notes=[str(explanation)])
     return _suite(_FULL_BLOCKS, device, *peers.fastvideo("triton", device), backend="vsa.triton")
+
+
+def _labelled(direction: str, build: Callable[[], Race]) -> Race:
+    race = build()
+    return replace(race, label=f"{race.label}, {direction}")
+
+
+def blackwell(device: torch.device) -> Suite:
+    """It pins vsa.sm100, which may not be verified yet."""
+    if device.type != "cuda":
+        return peers.NEEDS_GPU
+    tiny = Workload(_TINY[0], device)
+    ours = next(each for each in explain(tiny.run, "vsa.sm100").candidates if each.name == "vsa.sm100")
+    if not ours.supported:
+        return Suite(notes=[f"vsa.sm100 cannot run: {'; '.join(ours.reasons)}."])
+    rivals, note = peers.fastvideo("triton", device)
+    rivals = ({"vsa.triton": peers.our_triton} if explain(tiny.run, "vsa.triton").selected else {}) | rivals
+    (forward, forward_note), (both, backward_note) = (peers.fastvideo_sm100a(tiny, trains) for trains in (False, True))
+    builders = {
+        "forward": partial(_race, device=device, rivals=rivals | forward, backend="vsa.sm100"),
+        "backward": partial(_backward_race, device=device, rivals=rivals | both, both_modes=False, backend="vsa.sm100"),
+    }
+    races = [partial(_labelled, name, partial(build, shape)) for name, build in builders.items() for shape in _OF_GB300]
+    return Suite(races=races, notes=list(dict.fromkeys([note, forward_note, backward_note])))
 
 
 def other_shapes(device: torch.device) -> Suite:

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from attn_core import block_sparse_attention
 from attn_core.plugin import Suite
 from attn_vsa.bench.videos import TILE, Video
 from attn_vsa.bench.workloads import Workload
@@ -29,8 +31,13 @@ def _from_fastvideo(module: str, name: str) -> tuple[Any, str]:
     except metadata.PackageNotFoundError:
         return None, "Install fastvideo-kernel to compare with it."
     except Exception as error:
-        return None, f"fastvideo-kernel fails to import ({type(error).__name__}: {error})."
+        return None, f"fastvideo_kernel.{module} fails to import ({type(error).__name__}: {error})."
     return function, f"The peer is fastvideo-kernel {version}."
+
+
+def _fastvideos_lists(workload: Workload) -> tuple[Tensor, Tensor, Tensor]:
+    indices = torch.nn.functional.pad(workload.indices, (0, workload.blocks - workload.shape.topk))
+    return indices, workload.counts, workload.block_lengths
 
 
 def fastvideo(kernel: str, device: torch.device) -> tuple[dict[str, Peer], str]:
@@ -40,10 +47,60 @@ def fastvideo(kernel: str, device: torch.device) -> tuple[dict[str, Peer], str]:
     function, note = _from_fastvideo("block_sparse_attn", f"block_sparse_attn_{'sm90' if kernel == 'tk' else kernel}")
 
     def prepare(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        lists = torch.nn.functional.pad(workload.indices, (0, workload.blocks - workload.shape.topk))
-        return lambda q, k, v: function(q, k, v, lists, workload.counts, workload.block_lengths)[0]
+        lists = _fastvideos_lists(workload)
+        return lambda q, k, v: function(q, k, v, *lists)[0]
 
     return {f"fastvideo-{kernel}": prepare} if function else {}, note
+
+
+class _Joined(torch.autograd.Function):
+    """A forward and a backward that FastVideo offers as two functions."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, lists: Any, *qkv: Tensor) -> Tensor:
+        out, lse = forward(*qkv, *lists)
+        ctx.differentiate, ctx.lists = backward, lists
+        ctx.save_for_backward(*qkv, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *ctx.differentiate(*grad_out, *ctx.saved_tensors, *ctx.lists)
+
+
+def fastvideo_sm100a(sample: Workload, trains: bool) -> tuple[dict[str, Peer], str]:
+    """Its Blackwell kernels if they work here, and a note. Its builds differ in that, so they are tried."""
+    forward, note = _from_fastvideo("block_sparse_attn_sm100a", "block_sparse_attn_sm100a")
+    backward = None
+    if forward and trains:
+        backward, note = _from_fastvideo("block_sparse_attn_bwd_sm100a", "block_sparse_attn_backward_sm100a")
+    if not (backward if trains else forward):
+        return {}, note
+
+    def prepare(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        lists = _fastvideos_lists(workload)
+        if trains:
+            return partial(_Joined.apply, forward, backward, lists)
+        return lambda q, k, v: forward(q, k, v, *lists, need_lse=False)[0]
+
+    try:
+        qkv = [x.transpose(1, 2).contiguous().requires_grad_(trains) for x in (sample.q, sample.k, sample.v)]
+        out = prepare(sample)(*qkv)
+        if trains:
+            out.backward(out.detach())
+    except Exception as error:
+        return {}, f"FastVideo's sm100a {'backward' if trains else 'forward'} does not run here ({error})."
+    return {"fastvideo-sm100a": prepare}, note
+
+
+def our_triton(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return block_sparse_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), workload.indices, workload.counts,
+            block_size=workload.shape.block_size, block_lengths=workload.block_lengths, backend="vsa.triton",
+        ).transpose(1, 2)  # fmt: skip
+
+    return run
 
 
 def fastvideo_whole_op() -> tuple[dict[str, WholeOp], str]:

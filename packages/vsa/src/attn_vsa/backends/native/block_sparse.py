@@ -1,4 +1,4 @@
-"""`block_sparse_attention` on Hopper."""
+"""`block_sparse_attention` on the image of the device."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from attn_core._custom_ops import empty_gradients
 from attn_core.plugin import backward_op, forward_op
 from attn_vsa.backends.layout import aligned
-from attn_vsa.backends.sm90 import kernels
+from attn_vsa.backends.native import kernels
 
 
 @backward_op("attn_vsa::sm90_backward")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attn_core import _device
 from attn_core.plugin import load_image
-from attn_vsa.backends.sm90.schedule import FORWARD_MEMBERS, QUERY_GRADIENT_MEMBERS, TILE, Schedule, schedule
+from attn_vsa.backends.native.sm90_schedule import FORWARD_MEMBERS, QUERY_GRADIENT_MEMBERS, TILE, Schedule, schedule
 
 # Beyond this many items an SM, they are dealt from a counter. That evens out uneven lists, and keeps
 # all SMs within one head, whose keys then stay in L2. Below it, zeroing the counter costs more.
@@ -39,7 +39,7 @@ def image_of(device: torch.device) -> Any:
 def _schedule(
     device: torch.device, members: int, flat_heads: int, tiles: int, dense_tiles: int
 ) -> tuple[Schedule, bool]:
-    """The schedule, and whether it needs a counter."""
+    """Hopper's schedule, and whether it needs a counter."""
     lead_tiles = dense_tiles if dense_tiles < tiles else 0
     plan = schedule(members, flat_heads, tiles, lead_tiles, _device.query(device).multiprocessors)
     return plan, plan.items > (1 if lead_tiles else _STATIC_WAVES) * plan.blocks
@@ -50,7 +50,11 @@ def _tiles(q: Tensor, table: Tensor | None) -> int:
 
 
 def _work(q: Tensor, pattern: Pattern, members: int) -> tuple[object, ...]:
-    batch, _, heads, _ = q.shape
+    """The counter that deals the query tiles, if any, and the rest of the schedule."""
+    (batch, _, heads, _), device = q.shape, _device.query(q.device)
+    if device.tensor_cores == "tcgen05":
+        is_dealt = batch * heads * _tiles(q, pattern.table) > _STATIC_WAVES * device.multiprocessors
+        return q.new_zeros(1, dtype=torch.int32) if is_dealt else None, device.multiprocessors
     dense_tiles = pattern.dense_blocks * pattern.block_size // TILE
     plan, is_dealt = _schedule(q.device, members, batch * heads, _tiles(q, pattern.table), dense_tiles)
     return q.new_zeros(1, dtype=torch.int32) if is_dealt else None, *plan

@@ -14,8 +14,8 @@ from attn_core._custom_ops import define_op, refuse_gradients
 from attn_vsa import _coarse
 from attn_vsa._tiling import count_blocks
 from attn_vsa.backends.layout import aligned
-from attn_vsa.backends.sm90 import kernels
-from attn_vsa.backends.sm90.schedule import TILE
+from attn_vsa.backends.native import kernels
+from attn_vsa.backends.native.sm90_schedule import TILE
 
 Tensors4 = tuple[Tensor, Tensor, Tensor, Tensor]
 Tensors8 = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]

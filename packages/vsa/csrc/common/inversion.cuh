@@ -1,7 +1,7 @@
 // Turns "the key blocks of each query block" into the tasks of the key-gradient kernel, on the device.
 #pragma once
 
-#include "params.cuh"
+#include "arguments.cuh"
 
 namespace attn::vsa {
 
@@ -32,5 +32,7 @@ class Inversion {
   InversionParams params_;
   int head_dim_;
 };
+
+Inversion inversion_of(const Tensor& q, const Tensor& k, const Layout& layout, const Lists& lists, int blocks);
 
 }  // namespace attn::vsa

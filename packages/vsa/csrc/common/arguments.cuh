@@ -1,5 +1,5 @@
 // From the arguments of the image's functions to the kernels' parameters.
-// `attn_vsa.backends.sm90` has checked shapes, dtypes and alignment.
+// `attn_vsa.backends.native` has checked shapes, dtypes and alignment.
 #pragma once
 
 #include <cutlass/numeric_types.h>
@@ -34,6 +34,11 @@ inline Strided by_token(const OptionalTensor& x) { return x.has_value() ? by_tok
 // [B, H, blocks, ...]
 inline Strided by_block(const Tensor& x) { return {data<void>(x), x.stride(0), x.stride(1), x.stride(2)}; }
 inline Strided by_block(const OptionalTensor& x) { return x.has_value() ? by_block(x.value()) : Strided{}; }
+
+inline Results results_of(const Tensor& out, const OptionalTensor& lse, const OptionalTensor& coarse,
+                          const OptionalTensor& gate, const OptionalTensor& fine) {
+  return {by_token(out), by_token(lse), by_block(coarse), by_token(gate), by_token(fine)};
+}
 
 inline Lists lists_of(const Tensor& indices, const OptionalTensor& counts, int dense_blocks) {
   return {by_block(indices), by_block(counts), int(indices.size(3)), dense_blocks};

@@ -10,6 +10,12 @@ namespace attn::vsa {
 namespace {
 
 constexpr int kThreads = 256;
+// Its assembler would spill with five blocks of means on an SM, and with gates that are left unset.
+#if __CUDA_ARCH__ >= 1000
+constexpr bool kIsBlackwell = true;
+#else
+constexpr bool kIsBlackwell = false;
+#endif
 
 template <class T, int kHeadDim>
 struct BlockReader {
@@ -59,7 +65,8 @@ struct MeanParams {
 };
 
 template <class T, int kHeadDim>
-__global__ void __launch_bounds__(kThreads, 5) block_means_kernel(const __grid_constant__ MeanParams p) {
+__global__ void __launch_bounds__(kThreads, kIsBlackwell ? 4 : 5)
+    block_means_kernel(const __grid_constant__ MeanParams p) {
   const BlockReader<T, kHeadDim> reader(p.tiling, p.heads);
   Floats8 sum{};
 #pragma unroll 1
@@ -102,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 2) statistics_kernel(const __grid_co
     for (int pass = 0; pass < Reader::kPasses; ++pass) {
       const Row row = rows[pass] = p.tiling.row(place, Reader::row_number(pass));
       grads[pass] = reader.read(p.grad_out, row), fines[pass] = reader.read(p.fine, row);
-      if (p.gate.data) gates[pass] = reader.read(p.gate, row);
+      if (p.gate.data || kIsBlackwell) gates[pass] = p.gate.data ? reader.read(p.gate, row) : uint4{};
       lses[pass] = row.valid ? __ldg(p.lse.row<float>(reader.batch, reader.head, row.token))
                              : cuda::std::numeric_limits<float>::infinity();
     }

@@ -206,4 +206,16 @@ Tasks Inversion::run(const Target& target, char* workspace) const {
   return p.tasks;
 }
 
+Inversion inversion_of(const Tensor& q, const Tensor& k, const Layout& layout, const Lists& lists, int blocks) {
+  return Inversion(lists, layout.tiling(q.size(1)), layout.tiling(k.size(1)), k.size(0), k.size(2),
+                   q.size(2) / k.size(2), q.size(3), blocks);
+}
+
+int64_t key_gradients_workspace(Tensor q, Tensor k, OptionalTensor table, Video video, int block_size, Tensor indices,
+                                int dense_blocks, int blocks) {
+  return inversion_of(q, k, Layout(table, video, block_size), lists_of(indices, {}, dense_blocks), blocks).bytes();
+}
+
 }  // namespace attn::vsa
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(key_gradients_workspace, attn::vsa::key_gradients_workspace);

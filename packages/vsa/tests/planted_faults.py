@@ -1,0 +1,35 @@
+"""Faults that emulation must catch in the Blackwell kernels. Given a built image's name, this runs cases on it."""
+
+import sys
+
+_OURS, _SHARED = "csrc/sm100/", "_build/include/attn/tcgen05.cuh"
+
+# The file, what it says, and what is put in its place.
+FAULTS = {
+    "no-wait-for-tma": (_OURS + "products.cuh", "tcgen05::wait(shared_.loaded[stage.index], stage.parity);", ""),
+    "no-wait-for-a-free-stage": (_OURS + "loader.cuh", "shared_.free[stage.index].wait(stage.parity ^ 1);", ""),
+    "no-wait-for-scores": (_OURS + "forward.cuh", "lane_.wait(shared_.scores_ready, parity);", ""),
+    "no-wait-for-grad-scores": (_OURS + "gradients.cuh", "tcgen05::wait(shared_.grad_scores_ready, parity_);", ""),
+    "no-wait-for-sums": (_OURS + "lane.cuh", "wait(shared_.sums_ready, parity);", ""),
+    "no-wait-for-stores": (_SHARED, "tcgen05.wait::st.sync.aligned;", ""),
+    "no-wait-for-loads": (_SHARED, "tcgen05.wait::ld.sync.aligned;", ""),
+    "too-many-arrivals": (_OURS + "memory.cuh", " weights_ready.init(kMathThreads)", " weights_ready.init(kThreads)"),
+    "too-few-arrivals": (_OURS + "memory.cuh", "grad_scores_ready.init(kMathThreads)", "grad_scores_ready.init(128)"),
+    "wrong-descriptor": (_OURS + "memory.cuh", "kTile * 2 * kPanel);", "kTile * kPanel);"),
+    "wrong-column": (_OURS + "products.cuh", "step / 2 * 32 + step % 2 * 8", "step * 8"),
+    "too-few-columns": (_OURS + "gradients.cuh", "kColumns = 512", "kColumns = 256"),
+}
+
+if __name__ == "__main__":
+    import torch
+    from emulated import blackwell
+
+    from attn_core._conformance.runner import cases_of, run_case
+    from attn_vsa._plugin import SM100
+
+    with blackwell(sys.argv[1]):
+        for case in cases_of(SM100):
+            is_typical = case.dtype == torch.bfloat16 and case.dims == {"head_dim": 128, "block_size": 64}
+            if is_typical and case.name in ("every_block_listed", "long_lists"):
+                print("running", case, flush=True)
+                run_case(case, torch.device("cuda", 0))

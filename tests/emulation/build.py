@@ -1,0 +1,106 @@
+"""Builds what the tests under emulation run, into .emulated. It needs no GPU, and the folder can be copied to one."""
+
+import argparse
+import itertools
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+FOLDER, VSA = ROOT / ".emulated", ROOT / "packages/vsa"
+sys.path[:0] = [str(ROOT / "tools"), str(ROOT / "tools/build"), str(VSA / "tests")]
+from planted_faults import FAULTS  # noqa: E402
+
+from attn_build import archs, images  # noqa: E402
+from attn_build.toolchain import Toolchain  # noqa: E402
+from emulator.compiler import write_stand_in  # noqa: E402
+from emulator.forms import Timing  # noqa: E402
+
+TIMINGS = {"immediate": Timing(), "delayed": Timing(delayed=True)}
+TARGET = "-gencode=arch=compute_100a,code=sm_100a"
+
+
+def run(*command):
+    subprocess.run(list(map(str, command)), check=True)
+
+
+def program(source, name, timing, options, link_options=()):
+    with tempfile.TemporaryDirectory() as folder:
+        nvcc, compiled = write_stand_in(Path(folder) / "nvcc", timing), Path(folder) / "main.o"
+        run(nvcc, "-std=c++20", "-O3", "-w", "-Xcompiler=-fPIC", TARGET, *options, "-c", source, "-o", compiled)
+        run(nvcc, TARGET, compiled, *link_options, "-Xlinker=-s", "-o", FOLDER / name)
+
+
+def misuse(toolchain, _):
+    includes = [f"-I{each}" for each in (ROOT / "tools/build/include", *toolchain.includes)]
+    for name, timing in TIMINGS.items():
+        program(HERE / "misuse.cu", f"misuse-{name}", timing, includes, [f"-L{toolchain.library_dirs[0]}"])
+
+
+def triton(*_):
+    for dtype, major in itertools.product(("fp16", "bf16"), ("k", "mn")):
+        run(sys.executable, HERE / "triton_chain.py", dtype, major, ptx := FOLDER / "triton.ptx")
+        for name, timing in TIMINGS.items():
+            cubin = FOLDER / f"triton-{dtype}-{major}-{name}.cubin"
+            run(sys.executable, ROOT / "tools/emulate.py", *["--delayed"] * timing.delayed, ptx, cubin)
+        ptx.unlink()
+
+
+def fastvideo(toolchain, source):
+    if source is None:
+        print("Without --fastvideo, the .ws products are not calibrated.")
+        return
+    for size, (name, timing) in itertools.product((64, 128), TIMINGS.items()):
+        options = [f"-I{source}/csrc/attention", "-DVSA_USE_CLC=false", f"-DVSA_BLK128={int(size == 128)}"]
+        # It has no tcgen05.wait::ld. Its one call into the driver is resolved when it is loaded.
+        timing, link_options = replace(timing, prompt_loads=True), ["-shared", f"-L{toolchain.library_dirs[0]}"]
+        program(HERE / "fastvideo.cu", f"fastvideo-{size}-{name}.so", timing, options, link_options)
+
+
+def image(toolchain, name, timing, fault=None):
+    """Builds of one timing share a cache, so a fault costs only the files that it touches."""
+    cache = f"emulated-{'delayed' if timing.delayed else 'immediate'}"
+    (images.cache_dir() / cache).mkdir(parents=True, exist_ok=True)
+    emulator = sorted(each for each in (ROOT / "tools/emulator").rglob("*") if each.suffix in (".py", ".cu", ".cuh"))
+    # ninja sees a change of the emulator in the compiler's name.
+    stand_in = images.cache_dir() / cache / f"nvcc-{max(each.stat().st_mtime_ns for each in emulator)}"
+    toolchain = replace(toolchain, nvcc=write_stand_in(stand_in, timing))
+    with tempfile.TemporaryDirectory() as folder:
+        project = Path(folder)
+        shutil.copytree(VSA / "csrc", project / "csrc")
+        shutil.copytree(VSA / "_build", project / "_build")
+        if fault:
+            path, right, wrong = fault
+            (project / path).write_text((project / path).read_text().replace(right, wrong))
+        shutil.rmtree(FOLDER / name, ignore_errors=True)
+        plan = {archs.Arch(10, 0, "a"): ["csrc/common", "csrc/sm100"]}
+        with mock.patch.object(images, "_SHARED", project / "_build"):
+            images.write_images(project, cache, plan, toolchain, [], FOLDER / name)
+
+
+def vsa(toolchain, _):
+    for name, timing in TIMINGS.items():
+        image(toolchain, f"vsa-{name}", timing)
+
+
+def faults(toolchain, _):
+    for name, fault in FAULTS.items():
+        image(toolchain, f"vsa-{name}", TIMINGS["delayed"], fault)
+
+
+PARTS = {each.__name__: each for each in (misuse, triton, fastvideo, vsa, faults)}
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", action="append", choices=list(PARTS), help="repeatable")
+parser.add_argument("--fastvideo", type=Path, metavar="FOLDER", help="the unpacked sdist of fastvideo-kernel 0.3.5")
+arguments = parser.parse_args()
+FOLDER.mkdir(exist_ok=True)
+try:
+    for part in arguments.only or PARTS:
+        PARTS[part](Toolchain.find(VSA, with_deep_gemm=False), arguments.fastvideo)
+except (ValueError, subprocess.CalledProcessError) as error:
+    sys.exit(f"error: {error}")
