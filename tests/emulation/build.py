@@ -65,13 +65,9 @@ def fastvideo(toolchain, source):
 def image(toolchain, name, timing, fault=None):
     """Builds of one timing share a cache, so a fault costs only the files that it touches."""
     cache = f"emulated-{'delayed' if timing.delayed else 'immediate'}"
-    (images.cache_dir() / cache).mkdir(parents=True, exist_ok=True)
-    emulator = sorted(each for each in (ROOT / "tools/emulator").rglob("*") if each.suffix in (".py", ".cu", ".cuh"))
-    # ninja sees a change of the emulator in the compiler's name.
-    stand_in = images.cache_dir() / cache / f"nvcc-{max(each.stat().st_mtime_ns for each in emulator)}"
-    toolchain = replace(toolchain, nvcc=write_stand_in(stand_in, timing))
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
+        toolchain = replace(toolchain, nvcc=write_stand_in(project / "nvcc", timing))
         shutil.copytree(VSA / "csrc", project / "csrc")
         shutil.copytree(VSA / "_build", project / "_build")
         if fault:

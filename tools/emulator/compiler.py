@@ -1,5 +1,6 @@
 """nvcc, with the rewriter between its PTX and its assembler."""
 
+import hashlib
 import re
 import shlex
 import subprocess
@@ -22,6 +23,9 @@ def assemble(ptx: Path, cubin: Path, nvcc: Path) -> None:
 
 def run_nvcc(nvcc: Path, arguments: Sequence[str], timing: Timing) -> None:
     """Compiles one file (-c) for one Blackwell target, or links such objects."""
+    if "--version" in arguments:  # by which a build knows its compiler
+        sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cu", ".cuh"))
+        print("emulator", hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(), timing, flush=True)
     if "-c" not in arguments:
         subprocess.run([nvcc, *map(_for_hopper, arguments)], check=True)
         return

@@ -1,6 +1,7 @@
 """Compiles one shared library per architecture through ninja, and lays out a package's `_images` folder."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -16,6 +17,7 @@ from attn_build.toolchain import Toolchain
 MANIFEST_FORMAT = 1
 _SHARED = Path(__file__).parent.parent
 _FLAGS = ("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
+_KEEP_OWN_HEADERS = "sed -i '\\|^ */|d'"  # a dependency file has a line for each, and only ours are relative
 
 
 def cache_dir() -> Path:
@@ -49,20 +51,40 @@ def _command(words: Iterable[object]) -> str:
     return shlex.join(map(str, words)).replace("$", "$$")
 
 
+@functools.cache
+def _digest(nvcc: Path, includes: tuple[Path, ...]) -> str:
+    """Of the compiler and the outside headers. Their paths and times differ in each isolated build."""
+    digest = hashlib.sha256(subprocess.check_output([nvcc, "--version"]))
+    for folder in includes:
+        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _outside(toolchain: Toolchain) -> dict[str, str]:
+    """These options reach the commands through the environment, so that ninja sees no change in them."""
+    includes = {f"INCLUDE_{i}": f"-I{path}" for i, path in enumerate(toolchain.includes)}
+    libraries = {f"LIBRARY_{i}": f"-L{path}" for i, path in enumerate(toolchain.library_dirs)}
+    return {"NVCC": str(toolchain.nvcc), **includes, **libraries}
+
+
 def _ninja_file(sources: Sequence[Path], arch: Arch, toolchain: Toolchain) -> str:
-    includes = [f"-I{path}" for path in ("include", "third_party", *toolchain.includes)]
-    version = "-DATTN_TOOLKIT={}.{}".format(*toolchain.version)  # so that another toolkit at the same path rebuilds
-    compiler = _command([toolchain.nvcc, *_FLAGS, version, *arch.gencode, *includes])
-    libraries = [*(f"-L{path}" for path in toolchain.library_dirs), "-ltvm_ffi", "--cudart=static", "-Xlinker=-s"]
+    nvcc, includes, libraries = (
+        " ".join(f'"$$ATTN_{name}"' for name in _outside(toolchain) if name.startswith(kind))
+        for kind in ("NVCC", "INCLUDE", "LIBRARY")
+    )
+    tools = f"-DATTN_TOOLS={_digest(toolchain.nvcc, tuple(toolchain.includes))}"
+    compiler = f"{nvcc} {_command([*_FLAGS, tools, *arch.gencode])} -Iinclude -Ithird_party {includes}"
+    linker = f"{nvcc} -shared {_command(arch.gencode)} $in {libraries} -ltvm_ffi --cudart=static -Xlinker=-s"
     objects = [f"objects/{source.with_suffix('.o')}" for source in sources]
     lines = [
         "rule compile",
-        f"  command = {compiler} -MD -MF $out.d -c $in -o $out",
+        f"  command = {compiler} -MD -MF $out.d -c $in -o $out && {_KEEP_OWN_HEADERS} $out.d",
         f"  description = sm_{arch.name} $in",
         "  depfile = $out.d",
         "  deps = gcc",
         "rule link",
-        f"  command = {_command([toolchain.nvcc, '-shared', *arch.gencode])} $in {_command(libraries)} -o $out",
+        f"  command = {linker} -o $out",
         f"  description = sm_{arch.name} link",
         *(f"build {target}: compile {source}" for target, source in zip(objects, sources, strict=True)),
         f"build image.so: link {' '.join(objects)}",
@@ -78,7 +100,8 @@ def _build_image(project: Path, folders: Sequence[str], arch: Arch, toolchain: T
     sources = sorted(path.relative_to(work) for folder in folders for path in (work / folder).glob("*.cu"))
     (work / "build.ninja").write_text(_ninja_file(sources, arch, toolchain))
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    if subprocess.run([shutil.which("ninja") or "ninja", "-j", jobs], cwd=work, check=False).returncode:
+    settings = {**os.environ, **{f"ATTN_{name}": value for name, value in _outside(toolchain).items()}}
+    if subprocess.run([shutil.which("ninja") or "ninja", "-j", jobs], cwd=work, env=settings, check=False).returncode:
         raise ValueError(
             f"the image for sm_{arch.name} failed to compile; see the messages above. "
             "TORCH_CUDA_ARCH_LIST=none builds without images."
