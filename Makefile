@@ -23,7 +23,7 @@ test: test-env
 	$(BIN)/ruff format --check $(if $(PKG),$(PACKAGES),.)
 	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) $(wildcard $(addsuffix /examples,$(PACKAGES))) $(if $(PKG),,tools docs/example-plugin/attn_example.py)
 	$(if $(PKG),,$(BIN)/lint-imports)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 
 emulated: test-env
 	$(BIN)/pip install --quiet --no-deps ninja nvidia-cutlass==4.2.0.0

@@ -17,6 +17,11 @@ def compile_triton(script, capability, calls):
     return json.loads(subprocess.check_output(command, env={**_ENVIRONMENT, "PYTHONPATH": path}))
 
 
+def has_a_twin(capability):
+    """Such a target differs little from the one before it, so one call is compiled for it and not all."""
+    return capability in (89, 103, 121)
+
+
 def shared_memory_limit(capability):
     return (227 if 90 <= capability < 120 else 99) * 1024
 

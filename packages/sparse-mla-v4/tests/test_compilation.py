@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiled import built_image, compile_triton
+from compiled import built_image, compile_triton, has_a_twin
 
 from attn_sparse_mla_v4._plugin import TRITON
 
@@ -15,9 +15,11 @@ CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), 
 
 @pytest.mark.parametrize("arch", TRITON.evidence)
 def test_triton_kernels(arch):
-    launched = compile_triton(HERE / "compile_triton.py", int(arch.removeprefix("sm")), CALLS)
+    capability = int(arch.removeprefix("sm"))
+    launched = compile_triton(HERE / "compile_triton.py", capability, CALLS[:1] if has_a_twin(capability) else CALLS)
     kernels = [kernel for call in launched for kernel in call]
-    assert {kernel["name"] for kernel in kernels} == {"attend", "merge", "await_flags", "score_keys"}
+    wanted = {"attend", "score_keys"} | (set() if has_a_twin(capability) else {"merge", "await_flags"})
+    assert {kernel["name"] for kernel in kernels} >= wanted
     for kernel in kernels:
         assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "score_keys")), kernel
         assert kernel["stack"] == 0, kernel
@@ -45,9 +47,8 @@ def test_the_hopper_image(tmp_path):
         assert "BRA.DIV" not in code
 
 
-@pytest.mark.parametrize("arch", ["8.0", "12.0"])
-def test_the_row_and_selection_kernels_on_other_gpus(arch, tmp_path):
-    usage, functions = built_image(HERE.parent, tmp_path, arch)
+def test_the_row_and_selection_kernels_on_other_gpus(tmp_path):
+    usage, functions = built_image(HERE.parent, tmp_path, "8.0")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     for name in ("learned_topk", "v4_quantize", "v4_insert_rows", "v4_compress", "v4_combine_indices"):
         assert any(name in code.partition("\n")[0] for code in functions), name

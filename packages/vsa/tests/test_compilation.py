@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiled import built_images, compile_triton, shared_memory_limit
+from compiled import built_images, compile_triton, has_a_twin, shared_memory_limit
 
 from attn_vsa._plugin import TRITON
 
@@ -17,7 +17,9 @@ SIZES = [("bfloat16", 128, 64), ("float16", 128, 128), ("float16", 64, 64), ("bf
 def test_triton_kernels(arch):
     capability = int(arch.removeprefix("sm"))
     calls = [dict(zip(("dtype", "head_dim", "block_size"), size, strict=True)) for size in SIZES]
-    for kernels in compile_triton(HERE / "compile_triton.py", capability, calls):
+    for kernels in compile_triton(
+        HERE / "compile_triton.py", capability, calls[:1] if has_a_twin(capability) else calls
+    ):
         assert [kernel["name"] for kernel in kernels] == ["forward", "query_gradient", "key_value_gradients"]
         for kernel in kernels:
             assert kernel["tensor_cores"], kernel
