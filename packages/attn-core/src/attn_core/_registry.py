@@ -40,6 +40,10 @@ class Registry:
     def libraries(self) -> list[Library]:
         return list({each.library.name: each.library for each in self.implementations if each.library}.values())
 
+    @property
+    def packages_with_images(self) -> list[str]:
+        return sorted({each.images for each in self.implementations if each.images})
+
     @functools.cached_property
     def versions(self) -> Versions:
         return _libraries.installed(self.libraries)

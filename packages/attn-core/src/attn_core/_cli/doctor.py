@@ -6,7 +6,7 @@ from importlib import metadata
 import torch
 import typer
 
-from attn_core import _device, _images, _libraries, _resolution, _settings, _verified
+from attn_core import _device, _images, _resolution, _settings, _verified
 from attn_core._cli.output import say, show_table
 from attn_core._declarations import Implementation
 from attn_core._device import Device
@@ -48,7 +48,7 @@ def _plugins() -> list[str]:
 
 def _built_images() -> list[str]:
     lines, problems = [], []
-    for package in sorted({each.images for each in registry().implementations if each.images}):
+    for package in registry().packages_with_images:
         try:
             images = _images.images_of(package)
         except _images.ImageError as error:
@@ -72,8 +72,10 @@ def _built_images() -> list[str]:
 def _state(implementation: Implementation, device: Device) -> tuple[str, list[str]]:
     if refusals := implementation.supports.device_refusals(device):
         return refusals[0], []
-    if (library := implementation.library) and (refusal := library.refusal(found := _libraries.installed([library]))):
-        return ("has a problem", [f"{refusal}; install one of those, or remove it"]) if found else (refusal, [])
+    if (library := implementation.library) and (refusal := library.refusal(registry().versions)):
+        if library.name not in registry().versions:
+            return refusal, []
+        return "has a problem", [f"{refusal}; install one of those, or remove it"]
     if _resolution.is_left_out(implementation):
         return f"left out by {implementation.build_switch}=0", []
     if problems := _resolution.installation_problems(implementation, device, pinned=False):

@@ -16,7 +16,7 @@ def facts() -> dict[str, str]:
     """The machine, and the images that serve on it."""
     device = _device.query(_device.default_device())
     found = machine() | ({"architecture": device.arch} if device.capability else {})
-    for package in sorted({each.images for each in registry().implementations if each.images}):
+    for package in registry().packages_with_images:
         with contextlib.suppress(_images.ImageError):
             image = _images.find(package, device)
             found[f"{package} image"] = f"{image.target} {image.sha256[:12]} (CUDA {image.cuda_major})"

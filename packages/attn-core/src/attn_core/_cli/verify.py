@@ -13,7 +13,7 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_core import _device, _libraries, _resolution, _verified
+from attn_core import _device, _resolution, _verified
 from attn_core._cli import report
 from attn_core._cli.output import progress, say
 from attn_core._conformance import worker
@@ -72,7 +72,7 @@ def _verify_one(
 ) -> bool:
     facts, title = _device.query(device), f"{implementation.name} ({implementation.op})"
     obstacles = implementation.supports.device_refusals(facts)
-    if (library := implementation.library) and (refusal := library.refusal(_libraries.installed([library]))):
+    if (library := implementation.library) and (refusal := library.refusal(registry().versions)):
         obstacles.append(refusal)
     if obstacles := obstacles or _resolution.installation_problems(implementation, facts, pinned=True):
         tell(f"{title}: cannot run: {'; '.join(obstacles)}", "red")
