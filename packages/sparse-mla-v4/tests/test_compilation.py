@@ -19,7 +19,7 @@ def test_triton_kernels(arch):
     launched = compile_triton(HERE / "compile_triton.py", capability, CALLS[:1] if has_a_twin(capability) else CALLS)
     kernels = [kernel for call in launched for kernel in call]
     wanted = {"attend", "score_keys"} | (set() if has_a_twin(capability) else {"merge", "await_flags"})
-    assert {kernel["name"] for kernel in kernels} >= wanted
+    assert {kernel["name"] for kernel in kernels} == wanted
     for kernel in kernels:
         assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "score_keys")), kernel
         assert kernel["stack"] == 0, kernel
