@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from attn_core import _dispatch, _errors
 from attn_core._cli.main import main
 
 # Triton reads this when it is imported.
@@ -16,6 +17,17 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def fresh_state(monkeypatch, tmp_path):
+    for name in ("ATTN_BACKEND", "ATTN_AOT_ONLY", "ATTN_CHECK"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(_errors, "_warned", set())
+    _dispatch.forget_choices()
+    yield
+    _dispatch.forget_choices()
 
 
 @pytest.fixture

@@ -1,19 +1,12 @@
 import pytest
 
-from attn_core import _dispatch, _errors
 from attn_core._registry import registry
 from attn_core.plugin import Implementation, Support
 
 
 @pytest.fixture(autouse=True)
-def fresh_state(monkeypatch, tmp_path):
-    for name in ("ATTN_BACKEND", "ATTN_AOT_ONLY", "ATTN_CHECK"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(_errors, "_warned", set())
-    _dispatch.forget_choices()
-    yield
-    _dispatch.forget_choices()
+def always_fresh(fresh_state):
+    pass
 
 
 @pytest.fixture

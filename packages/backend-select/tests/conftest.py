@@ -5,19 +5,15 @@ from dataclasses import replace
 import fake_libraries
 import pytest
 
-from attn_core import _device, _dispatch, _errors, _stand_in
+from attn_core import _device, _dispatch, _stand_in
 from attn_core._registry import registry
 
 _LIBRARIES = ("flash_attn", "flashinfer", "transformer_engine")
 
 
 @pytest.fixture(autouse=True)
-def fresh_state(monkeypatch, tmp_path):
-    monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(_errors, "_warned", set())
-    _dispatch.forget_choices()
-    yield
-    _dispatch.forget_choices()
+def always_fresh(fresh_state):
+    pass
 
 
 @pytest.fixture

@@ -67,9 +67,8 @@ def test_under_compute_sanitizer():
     sanitize("memcheck", "4attn3vsa", HERE / "launch_scenarios.py", "vsa.sm100", built("vsa-immediate").name)
 
 
-def test_it_is_chosen_only_once_verified(monkeypatch, tmp_path):
-    monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("attn_core._errors._warned", set())
+@pytest.mark.usefixtures("fresh_state")
+def test_it_is_chosen_only_once_verified():
     inputs, grad, options = draw({"grid": (4, 4, 8), "topk": 1})
     with blackwell("vsa-immediate"):
         with pytest.warns(BackendWarning, match="run `attn verify vsa.sm100`"):
@@ -80,8 +79,8 @@ def test_it_is_chosen_only_once_verified(monkeypatch, tmp_path):
         assert fastvideo.is_supported(inputs[0].transpose(1, 2), torch.full((2,), 64, device=GPU))
 
 
-def test_an_image_is_not_launched_on_another_architecture(monkeypatch):
-    monkeypatch.setattr("attn_core._errors._warned", set())
+@pytest.mark.usefixtures("fresh_state")
+def test_an_image_is_not_launched_on_another_architecture():
     inputs, _, options = draw({"grid": (4, 4, 8), "topk": 1})
     expected = results(inputs, None, **options, backend="vsa.triton")
     with blackwell("vsa-immediate", (10, 3)):
