@@ -28,9 +28,9 @@ def rewrite(monkeypatch):
 @pytest.mark.parametrize(
     "opcode",
     [
-        "tcgen05.mma.cta_group::2.kind::f16",
-        "tcgen05.mma.cta_group::1.kind::f8f6f4",
-        "tcgen05.ld.sync.aligned.16x256b.x1.b32",
+        "tcgen05.mma.cta_group::2.kind::f8f6f4",
+        "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.scale_vec::4X",
+        "tcgen05.ld.sync.aligned.16x128b.x1.b32",
         "tcgen05.cp.cta_group::1.128x256b",
         "cp.async.bulk.tensor.2d.shared::cluster.global.tile::gather4.mbarrier::complete_tx::bytes",
         "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128",
@@ -58,11 +58,11 @@ def test_a_module_without_tcgen05_only_gets_the_new_target(rewrite):
 def test_a_delayed_load_arrives_at_a_wait_in_its_block(rewrite):
     use = "add.s32 %r4, %r1, 1;"
     for timing in ({}, {"delayed": True, "prompt_loads": True}):
-        assert "ld.b32 %r1" in rewrite(f"{LOAD} {use} {WAIT}", **timing).partition(use)[0]
+        assert "ld.volatile.b32 %r1" in rewrite(f"{LOAD} {use} {WAIT}", **timing).partition(use)[0]
     before, _, after = rewrite(f"{LOAD} {use} {WAIT}", delayed=True).partition(use)
     assert "mov.b32 %r1, 0x7fff7fff;" in before
-    assert "ld.b32 %r1" in after
-    assert "ld.b32" not in before + rewrite(f"{LOAD} @%p1 bra later; {WAIT} later:", delayed=True)
+    assert "ld.volatile.b32 %r1" in after
+    assert "ld.volatile.b32" not in before + rewrite(f"{LOAD} @%p1 bra later; {WAIT} later:", delayed=True)
 
 
 def test_tritons_ptx_becomes_a_cubin_for_hopper(run, tmp_path):

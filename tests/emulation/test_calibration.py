@@ -5,6 +5,7 @@ import ctypes
 import pytest
 import torch
 from emulated import TIMINGS, built
+from triton_products import FORMS, Form
 
 from attn_core import block_sparse_attention
 
@@ -16,10 +17,10 @@ def pointers(*tensors):
     return [ctypes.c_void_p(x.data_ptr()) for x in tensors]
 
 
-def launch(cubin, blocks, arguments, shared_bytes=64 * 1024):
+def launch(cubin, name, blocks, arguments, shared_bytes=64 * 1024):
     driver, module, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     assert driver.cuModuleLoadData(ctypes.byref(module), cubin.read_bytes()) == 0
-    assert driver.cuModuleGetFunction(ctypes.byref(kernel), module, b"chain") == 0
+    assert driver.cuModuleGetFunction(ctypes.byref(kernel), module, name.encode()) == 0
     assert driver.cuFuncSetAttribute(kernel, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes) == 0
     addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     assert driver.cuLaunchKernel(kernel, blocks, 1, 1, 128, 1, 1, shared_bytes, None, addresses, None) == 0
@@ -36,8 +37,39 @@ def test_tritons_products(name, dtype, major, timing, record_property):
     sizes = (blocks * 128, 64), (64, 128), (128, 64)
     a, b, c = (torch.randint(-2, 3, size, device="cuda").to(dtype) for size in sizes)
     stored, out = [x.T.contiguous() if major == "k" else x for x in (b, c)], torch.full_like(a, torch.nan).float()
-    launch(cubin, blocks, [*pointers(a, *stored, out), ctypes.c_void_p(), ctypes.c_void_p()])  # no scratch buffers
+    launch(
+        cubin, "chain", blocks, [*pointers(a, *stored, out), ctypes.c_void_p(), ctypes.c_void_p()]
+    )  # no scratch buffers
     record_property("error", error := (out - a.double() @ b.double() @ c.double()).abs().max().item())
+    assert error == 0
+
+
+def operand(dtype, rows, channels):
+    """Its values, and what is stored of them: codes and scales."""
+    if dtype == "u8":
+        codes, exponents = torch.randint(16, (rows, channels)), torch.randint(126, 129, (rows, channels // 32))
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
+        stored = (codes[:, ::2] | codes[:, 1::2] << 4).byte(), exponents.byte()
+        return values * 2.0 ** (exponents - 127).repeat_interleave(32, 1), *(x.cuda() for x in stored)
+    values = torch.randint(-15, 16, (rows, channels)) / 4
+    codes = values.to(torch.bfloat16 if dtype == "bf16" else torch.float8_e4m3fn).cuda()
+    return values, codes, codes
+
+
+@pytest.mark.parametrize("name", [*FORMS, "cute"])
+def test_single_products(name, timing, record_property):
+    """The numbers have so few bits that every sum is exact."""
+    (dtype, m, n, k, ctas), clusters = FORMS.get(name, Form("bf16", 128, 128, 64, ctas=2)), 150
+    cubin, kernel = (
+        built(f"{name}-{timing}.cubin"),
+        "pair" if name == "cute" else "scaled" if dtype == "u8" else "plain",
+    )
+    torch.manual_seed(0)
+    (a, a_codes, a_scales), (b, b_codes, b_scales) = operand(dtype, clusters * m, k), operand(dtype, n, k)
+    out = torch.full((clusters * m, n), torch.nan, device="cuda")
+    arguments = pointers(a_codes, b_codes, a_scales, b_scales, out)
+    launch(cubin, kernel, clusters * ctas, [*arguments, ctypes.c_void_p(), ctypes.c_void_p()])
+    record_property("error", error := (out.cpu() - a.double() @ b.double().T).abs().max().item())
     assert error == 0
 
 

@@ -23,8 +23,8 @@ __device__ inline void hold_back(Copy copy) {
 template <int kRank = 5>
 __device__ void start(const Copy& copy) {
   namespace ptx = cuda::ptx;
-  void* destination = __cvta_shared_to_generic(copy.destination);
-  auto* barrier = static_cast<uint64_t*>(__cvta_shared_to_generic(copy.barrier));
+  void* destination = __cvta_shared_to_generic(shared_address(copy.destination));
+  auto* barrier = static_cast<uint64_t*>(__cvta_shared_to_generic(shared_address(copy.barrier)));
   if constexpr (kRank == 0) {
     const void* source = __cvta_global_to_generic(copy.source);
     ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, destination, source, copy.numbers[0], barrier);

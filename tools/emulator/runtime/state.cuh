@@ -3,17 +3,21 @@
 
 #include <cassert>
 #include <cstdint>
+#include <cstdio>
 
 namespace emulator {
 
 inline constexpr uint32_t kLanes = 128, kColumns = 512, kUnit = 32, kMostThreads = 1024;
 inline constexpr uint32_t kSlots = 272;  // at least the CTAs that wait for each other
-inline constexpr uint32_t kQueued = 64, kCopies = 1024, kBuckets = 1024;
+inline constexpr uint32_t kQueued = 64, kCopies = 1024, kBuckets = 1024, kLogged = 512;
+
+enum class Kind : uint8_t { kF16, kF8, kMxf4 };
 
 struct Product {
   uint64_t a, b;  // descriptors; `a` may be an address in tensor memory
-  uint32_t sums, shape;
-  bool is_ws, a_in_tensor_memory, accumulates;
+  uint32_t sums, shape, a_scales, b_scales;
+  Kind kind;
+  bool is_ws, is_pair, a_in_tensor_memory, accumulates;
 };
 
 // The products of one warp that have not run yet.
@@ -49,6 +53,8 @@ struct State {
   Queue queues[kMostThreads / 32];
   Copy copies[kCopies];
   uint32_t buckets[kBuckets];  // the last copy, by its barrier
+  uint32_t awaited[kMostThreads];  // an mbarrier's address, or a named barrier's number plus 1
+  uint32_t waits_ended[kMostThreads], ended_waits[kMostThreads / 32][kLogged];
   Control control;
   uint32_t is_taken;
 };
@@ -61,14 +67,35 @@ __device__ inline uint32_t threads() { return blockDim.x * blockDim.y * blockDim
 __device__ inline uint32_t block_id() { return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z); }
 __device__ inline State& state() { return states[block_id() % kSlots]; }
 
+// A cluster is one CTA or a pair.
+__device__ inline bool is_in_pair() { return __clusterSizeInBlocks() == 2; }
+__device__ inline uint32_t own_rank() { return is_in_pair() ? block_id() % 2 : 0; }
+__device__ inline State& state(uint32_t rank) { return states[(block_id() - own_rank() + rank) % kSlots]; }
+
+// In a cluster, the address of a place in shared memory includes its CTA.
+__device__ inline uint32_t shared_address(uint32_t offset, uint32_t rank = own_rank()) {
+  if (is_in_pair()) asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(offset) : "r"(rank));
+  return offset;
+}
+
 template <class T>
 __device__ volatile T& live(T& x) {
   return x;
 }
 
+__device__ inline void print_waits() {
+  const auto& awaited = state().awaited;
+  for (uint32_t first = 0, last = 0; first < threads(); first = ++last) {
+    const uint32_t what = live(awaited[first]);
+    while (last + 1 < threads() && live(awaited[last + 1]) == what) ++last;
+    if (what > 16) printf("threads %u-%u wait for the mbarrier at %u\n", first, last, what);
+    if (what && what <= 16) printf("threads %u-%u wait at barrier %u\n", first, last, what - 1);
+  }
+}
+
 // The first fault is printed with its block and thread, and ends the CUDA context.
 static __device__ __noinline__ void fail(const char* message) {
-  if (!atomicExch(&has_failed, 1)) __assert_fail(message, "emulator", 0, "tcgen05");
+  if (!atomicExch(&has_failed, 1)) print_waits(), __assert_fail(message, "emulator", 0, "tcgen05");
   while (live(has_failed)) __nanosleep(1000);
 }
 
