@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 from attn_core._masks.kinds import Mask
 from attn_core._ops.attention_general import Mod
+from attn_core._ops.merge import join_sink
 from attn_core._ops.sequences import Sequences
 from attn_core._ops.visibility import visibility
 
@@ -65,9 +66,8 @@ def _attend(
     )  # fmt: skip
     out, lse = out.transpose(1, 2), aux.lse.transpose(1, 2)
     if sink is not None:
-        sees_any = lse > -torch.inf
-        share = (lse.where(sees_any, 0) - sink).sigmoid()
-        out, lse = (out * share[..., None]).to(out.dtype), torch.logaddexp(lse, sink)
+        share, lse = join_sink(lse, sink)
+        out = (out * share).to(out.dtype)
     return out.reshape(*q.shape[:3], -1).contiguous(), lse.detach().reshape(q.shape[:3]).contiguous()
 
 

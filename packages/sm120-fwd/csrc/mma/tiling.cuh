@@ -5,6 +5,7 @@
 #include <cute/arch/mma_sm80.hpp>
 #include <tuple>
 
+#include "attn/warp.cuh"
 #include "params.cuh"
 
 namespace attn::fwd {
@@ -19,13 +20,6 @@ struct Shape {
 
 using Tilings = std::tuple<Shape<64, 4, 2, 128, 0>, Shape<64, 4, 1, 64, 4, 3>, Shape<128, 4, 2, 64, 0>,
                            Shape<128, 4, 2, 32, 0>, Shape<128, 4, 1, 64, 8>, Shape<256, 4, 1, 32, 0>>;
-
-// Whatever derives from it is computed where it is used. From threadIdx it would be kept in registers.
-__device__ inline uint32_t fresh_thread() {
-  uint32_t thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
 
 // For a condition that is the same in all lanes. The compiler then knows that the warp stays together.
 __device__ inline bool all_agree(bool condition) { return __all_sync(kWholeWarp, condition); }

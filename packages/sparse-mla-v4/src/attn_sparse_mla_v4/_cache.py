@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attn_core._errors import one_of
 from attn_core._ops import checks
+from attn_core._ops.pages import gather, scatter
 from attn_core._ops.sparse_mla import layouts
 from attn_core._ops.sparse_mla.arguments import check_count
 from attn_sparse_mla_v4._codecs import BY_ROW_BYTES, CODECS, Codec
@@ -48,26 +49,6 @@ def _located(cache: Tensor, slots: Tensor) -> tuple[Codec, tuple[Tensor, Tensor]
         raise ValueError(f"slots is on device {slots.device}; it must be on the cache's, {cache.device}")
     codec = BY_ROW_BYTES[cache.shape[3]]
     return codec, codec.layout.parts(cache.view(torch.uint8)[:, :, 0])
-
-
-def _in_range(pages: Tensor, slots: Tensor) -> Tensor:
-    return (slots >= 0) & (slots.long() < pages.shape[0] * pages.shape[1])
-
-
-def scatter(pages: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """Into [pages, P, width], of which there is at least one row. A slot out of range writes nothing."""
-    # Dropping rows would wait for the device. So they repeat a valid row's write, or if there is none rewrite slot 0.
-    valid = _in_range(pages, slots)
-    source = torch.arange(len(valid), device=pages.device).where(valid, valid.int().argmax())
-    targets = (slots * valid)[source].long()
-    pages[targets // pages.shape[1], targets % pages.shape[1]] = rows[source].where(valid.any(), pages[0, 0])
-
-
-def gather(pages: Tensor, slots: Tensor) -> Tensor:
-    """From [pages, P, width], of which there is at least one row. A slot out of range gives zeros."""
-    valid = _in_range(pages, slots)
-    targets = (slots * valid).long()
-    return pages[targets // pages.shape[1], targets % pages.shape[1]].masked_fill_(~valid[..., None], 0)
 
 
 @torch.no_grad()

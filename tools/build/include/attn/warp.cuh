@@ -12,6 +12,13 @@ inline constexpr uint32_t kWholeWarp = 0xffffffffu;
 
 __device__ inline int lane_id() { return threadIdx.x % 32; }
 
+// Whatever derives from it is computed where it is used. From threadIdx it would be kept in registers.
+__device__ inline uint32_t fresh_thread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // Tells the compiler that all lanes hold the same value, so that it can live in a uniform register.
 template <class T>
 __device__ T uniform(T value) {

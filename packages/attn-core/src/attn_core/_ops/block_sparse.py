@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from attn_core import _settings
 from attn_core._custom_ops import Backward, Forward
 from attn_core._dispatch import planned, resolve
 from attn_core._errors import one_of
@@ -112,7 +111,7 @@ def _plan(
         block_sparse_reference.forward if indices.numel() == 0 or k.numel() == 0 else forward,
         block_size,
         scale,
-        checks_contents=not torch.compiler.is_compiling() and _settings.switch("ATTN_CHECK"),
+        checks_contents=checks.checks_contents(),
         converts_lists=any(x.dtype != torch.int32 or x.stride(-1) != 1 for x in lists),
     )
 

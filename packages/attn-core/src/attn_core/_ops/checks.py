@@ -41,6 +41,10 @@ def can_read(x: Tensor) -> bool:
     return not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
+def checks_contents() -> bool:
+    return not torch.compiler.is_compiling() and _settings.switch("ATTN_CHECK")
+
+
 def reads_contents(x: Tensor) -> bool:
     """Whether to check what a tensor holds: always on the CPU, where that costs no wait."""
     return not torch.compiler.is_compiling() and (x.is_cpu or _settings.switch("ATTN_CHECK")) and can_read(x)

@@ -12,3 +12,8 @@ def merge_weights(lses: Tensor, sink: Tensor | None = None) -> tuple[Tensor, Ten
     lse = lses.logsumexp(0)
     denominator = lse if sink is None else torch.logaddexp(lse, sink)
     return (lses - denominator).exp().where(lses != -torch.inf, 0), lse
+
+
+def join_sink(lse: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
+    """For a result computed without the sink: its output's factor, and the lse that includes the sink."""
+    return (lse.where(lse > -torch.inf, 0) - sink).sigmoid()[..., None], torch.logaddexp(lse, sink)

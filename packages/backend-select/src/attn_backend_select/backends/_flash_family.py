@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from attn_backend_select.backends._layout import aligned
 from attn_core import Sequences
+from attn_core._ops.merge import join_sink
 
 
 class Packing(NamedTuple):
@@ -74,6 +75,6 @@ def attend(
         lse = lse.detach().mT.reshape(batch, queries, heads)
         lse = lse.where(lse < torch.inf, -torch.inf).contiguous()
         if sink is not None:
-            share = (lse - sink).sigmoid().nan_to_num(0)
-            out, lse = out.mul_(share[..., None]), torch.logaddexp(lse, sink)
+            share, lse = join_sink(lse, sink)
+            out.mul_(share)
     return out, lse

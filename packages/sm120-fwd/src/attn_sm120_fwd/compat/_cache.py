@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attn_core._ops import checks
+from attn_core._ops.pages import scatter
 
 
 def check_rotary(cos: Tensor, sin: Tensor, q: Tensor) -> None:
@@ -33,8 +34,5 @@ def append(cache: Tensor, table: Tensor, positions: Tensor, new: Tensor) -> None
         return
     columns = positions // cache.shape[1]
     pages = table.gather(1, columns.clamp(0, table.shape[1] - 1)).long()
-    fits = ((columns >= 0) & (columns < table.shape[1]) & (pages >= 0) & (pages < len(cache))).flatten()
-    # Dropped tokens repeat the write of one that fits, or if none does rewrite the cache's first row.
-    source = torch.arange(len(fits), device=fits.device).where(fits, fits.int().argmax())
-    where = tuple((x.flatten() * fits)[source] for x in (pages, positions % cache.shape[1]))
-    cache[where] = new.flatten(0, 1)[source].where(fits.any(), cache[0, 0])
+    slots = (pages * cache.shape[1] + positions % cache.shape[1]).where((columns >= 0) & (columns < table.shape[1]), -1)
+    scatter(cache, slots.flatten(), new.flatten(0, 1))

@@ -5,9 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from attn_core import _settings
 from attn_core._ops import checks
-from attn_core._ops.sparse_mla.arguments import check_rows_are_aligned, check_shape, check_writable
+from attn_core._ops.sparse_mla.arguments import check_rotary_table, check_rows_are_aligned, check_shape, check_writable
 
 T = TypeVar("T")
 Dtypes = torch.dtype | tuple[torch.dtype, ...]
@@ -36,7 +35,7 @@ def checked_bounds(
         if bounds is not None:
             check_beside(name, bounds, torch.int32, first_name, first)
             check_shape(name, bounds, lead, "one for each row")
-            if not torch.compiler.is_compiling() and _settings.switch("ATTN_CHECK") and checks.can_read(bounds):
+            if checks.checks_contents() and checks.can_read(bounds):
                 checks.check_range(name, bounds, 0, most)
     return [None if bounds is None else bounds.flatten().contiguous() for bounds in (row_starts, row_ends)]
 
@@ -85,10 +84,7 @@ class Arguments:
         if positions is None or cos_sin is None:
             raise ValueError(f"{'positions' if positions is None else 'cos_sin'} is None; the two go together")
         self.rows("cos_sin", cos_sin, torch.float32, ("positions", "R"))
-        if not cos_sin.numel() or cos_sin.shape[1] % 2 or cos_sin.shape[1] > channels:
-            raise ValueError(
-                f"cos_sin has shape {tuple(cos_sin.shape)}; it takes [positions, R], with an even R up to {channels}"
-            )
+        check_rotary_table("cos_sin", cos_sin, channels)
         return self.packed("positions", positions, torch.int64, (rows,))
 
 

@@ -34,6 +34,13 @@ def check_shape(name: str, x: Tensor, shape: tuple[int, ...], meaning: str) -> N
         raise ValueError(f"{name} has shape {tuple(x.shape)}; it takes {meaning}, {shape}")
 
 
+def check_rotary_table(name: str, cos_sin: Tensor, channels: int) -> None:
+    if cos_sin.ndim != 2 or not cos_sin.numel() or cos_sin.shape[1] % 2 or cos_sin.shape[1] > channels:
+        raise ValueError(
+            f"{name} has shape {tuple(cos_sin.shape)}; it takes [positions, R], with an even R up to {channels}"
+        )
+
+
 def check_rows_are_aligned(name: str, x: Tensor) -> None:
     sizes, strides, step = x.shape, x.stride(), 16 // x.element_size()
     if x.numel() and (strides[-1] != 1 or any(sizes[i] > 1 and strides[i] % step for i in range(x.ndim - 1))):
@@ -142,11 +149,7 @@ class Arguments:
             check_shape(f"{name}.positions", positions, self.lead, "one for each query")
             positions = self._by_row(f"{name}.positions", positions, self.in_place)
         checks.check_tensor(f"{name}.cos_sin", cos_sin, _FP32, self.q.device)
-        if cos_sin.ndim != 2 or not cos_sin.numel() or cos_sin.shape[1] % 2 or cos_sin.shape[1] > channels:
-            raise ValueError(
-                f"{name}.cos_sin has shape {tuple(cos_sin.shape)}; "
-                f"it takes [positions, R], with an even R up to {channels}"
-            )
+        check_rotary_table(f"{name}.cos_sin", cos_sin, channels)
         check_rows_are_aligned(f"{name}.cos_sin", cos_sin)
         return self._contiguous(f"{name}.positions", positions), cos_sin
 

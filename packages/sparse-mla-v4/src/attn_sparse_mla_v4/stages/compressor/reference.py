@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attn_core._ops import checks
-from attn_sparse_mla_v4._cache import scatter
+from attn_core._ops.pages import scatter
 from attn_sparse_mla_v4.stages.indices.slots import pages_of
 from attn_sparse_mla_v4.stages.rows import insert
 

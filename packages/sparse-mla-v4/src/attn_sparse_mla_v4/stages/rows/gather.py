@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attn_sparse_mla_v4._cache import gather, read_cache
+from attn_core._ops.pages import gather
+from attn_sparse_mla_v4._cache import read_cache
 from attn_sparse_mla_v4._codecs import BY_ROW_BYTES
 from attn_sparse_mla_v4.stages.arguments import INTEGERS, Arguments
 from attn_sparse_mla_v4.stages.logits.keys import IndexKeys

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from attn_core._ops import checks
+from attn_core._ops.pages import scatter
 from attn_core._ops.sparse_mla import layouts
 from attn_core._ops.sparse_mla.arguments import check_number
-from attn_sparse_mla_v4._cache import check_pages, scatter
+from attn_sparse_mla_v4._cache import check_pages
 from attn_sparse_mla_v4._codecs import BY_ROW_BYTES, CODECS
 from attn_sparse_mla_v4.stages.arguments import INTEGERS, Arguments, check_beside, rope_dim
 from attn_sparse_mla_v4.stages.registration import Stage
