@@ -27,7 +27,8 @@ test: test-env
 
 emulated: test-env
 	$(BIN)/pip install --quiet --no-deps ninja nvidia-cutlass==4.2.0.0
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/emulation/build.py $(if $(FASTVIDEO),--fastvideo $(FASTVIDEO))
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/headers tokenspeed-deepgemm==2.5.0.post20260629
+	PYTHONPATH=.venv/headers PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/emulation/build.py $(if $(FASTVIDEO),--fastvideo $(FASTVIDEO))
 
 test-gpu: test-env
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: PyTorch sees no GPU')"

@@ -13,6 +13,10 @@ from unittest import mock
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 FOLDER, VSA = ROOT / ".emulated", ROOT / "packages/vsa"
+IMAGES = {
+    "vsa": (VSA, ["common", "sm100"]),
+    "v4": (ROOT / "packages/sparse-mla-v4", ["common", "sm100", "stages", "products", "stages_sm100"]),
+}
 sys.path[:0] = [str(ROOT / "tools"), str(ROOT / "tools/build"), str(VSA / "tests")]
 from planted_faults import FAULTS  # noqa: E402
 
@@ -42,13 +46,27 @@ def misuse(toolchain, _):
         program(HERE / "misuse.cu", f"misuse-{name}", timing, includes, [f"-L{toolchain.library_dirs[0]}"])
 
 
+def assemble(ptx_folder):
+    for ptx, (name, timing) in itertools.product(Path(ptx_folder).glob("*.ptx"), TIMINGS.items()):
+        cubin = FOLDER / f"{ptx.stem}-{name}.cubin"
+        run(sys.executable, ROOT / "tools/emulate.py", *["--delayed"] * timing.delayed, ptx, cubin)
+
+
 def triton(*_):
-    for dtype, major in itertools.product(("fp16", "bf16"), ("k", "mn")):
-        run(sys.executable, HERE / "triton_chain.py", dtype, major, ptx := FOLDER / "triton.ptx")
-        for name, timing in TIMINGS.items():
-            cubin = FOLDER / f"triton-{dtype}-{major}-{name}.cubin"
-            run(sys.executable, ROOT / "tools/emulate.py", *["--delayed"] * timing.delayed, ptx, cubin)
-        ptx.unlink()
+    with tempfile.TemporaryDirectory() as folder:
+        for dtype, major in itertools.product(("fp16", "bf16"), ("k", "mn")):
+            run(sys.executable, HERE / "triton_chain.py", dtype, major, f"{folder}/triton-{dtype}-{major}.ptx")
+        run(sys.executable, HERE / "triton_products.py", folder)
+        assemble(folder)
+
+
+def cute(toolchain, _):
+    with tempfile.TemporaryDirectory() as folder:
+        options = "-std=c++20", "-w", "-DNDEBUG", "--expt-relaxed-constexpr", f"-I{toolchain.includes[0]}"
+        run(
+            toolchain.nvcc, *options, "-arch=compute_100a", "-ptx", HERE / "cute_product.cu", "-o", f"{folder}/cute.ptx"
+        )
+        assemble(folder)
 
 
 def fastvideo(toolchain, source):
@@ -62,34 +80,40 @@ def fastvideo(toolchain, source):
         program(HERE / "fastvideo.cu", f"fastvideo-{size}-{name}.so", timing, options, link_options)
 
 
-def image(toolchain, name, timing, fault=None):
+def image(toolchain, kind, name, timing, fault=None):
     """Builds of one timing share a cache, so a fault costs only the files that it touches."""
-    cache = f"emulated-{'delayed' if timing.delayed else 'immediate'}"
+    (package, folders), cache = IMAGES[kind], f"emulated-{kind}-{'delayed' if timing.delayed else 'immediate'}"
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
         toolchain = replace(toolchain, nvcc=write_stand_in(project / "nvcc", timing))
-        shutil.copytree(VSA / "csrc", project / "csrc")
-        shutil.copytree(VSA / "_build", project / "_build")
+        shutil.copytree(package / "csrc", project / "csrc")
+        shutil.copytree(package / "_build", project / "_build")
         if fault:
             path, right, wrong = fault
             (project / path).write_text((project / path).read_text().replace(right, wrong))
-        shutil.rmtree(FOLDER / name, ignore_errors=True)
-        plan = {archs.Arch(10, 0, "a"): ["csrc/common", "csrc/sm100"]}
+        destination = FOLDER / f"{kind}-{name}"
+        shutil.rmtree(destination, ignore_errors=True)
+        plan = {archs.Arch(10, 0, "a"): [f"csrc/{each}" for each in folders]}
         with mock.patch.object(images, "_SHARED", project / "_build"):
-            images.write_images(project, cache, plan, toolchain, [], FOLDER / name)
+            images.write_images(project, cache, plan, toolchain, [], destination)
 
 
 def vsa(toolchain, _):
     for name, timing in TIMINGS.items():
-        image(toolchain, f"vsa-{name}", timing)
+        image(toolchain, "vsa", name, timing)
+
+
+def v4(toolchain, _):
+    for name, timing in TIMINGS.items():
+        image(toolchain, "v4", name, timing)
 
 
 def faults(toolchain, _):
     for name, fault in FAULTS.items():
-        image(toolchain, f"vsa-{name}", TIMINGS["delayed"], fault)
+        image(toolchain, "vsa", name, TIMINGS["delayed"], fault)
 
 
-PARTS = {each.__name__: each for each in (misuse, triton, fastvideo, vsa, faults)}
+PARTS = {each.__name__: each for each in (misuse, triton, cute, fastvideo, vsa, v4, faults)}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", action="append", choices=list(PARTS), help="repeatable")
 parser.add_argument("--fastvideo", type=Path, metavar="FOLDER", help="the unpacked sdist of fastvideo-kernel 0.3.5")
@@ -97,6 +121,6 @@ arguments = parser.parse_args()
 FOLDER.mkdir(exist_ok=True)
 try:
     for part in arguments.only or PARTS:
-        PARTS[part](Toolchain.find(VSA, with_deep_gemm=False), arguments.fastvideo)
+        PARTS[part](Toolchain.find(VSA, with_deep_gemm=part == "v4"), arguments.fastvideo)
 except (ValueError, subprocess.CalledProcessError) as error:
     sys.exit(f"error: {error}")

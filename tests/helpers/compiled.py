@@ -10,11 +10,16 @@ from pathlib import Path
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
+def with_helpers(**settings):
+    """The environment of a program that imports from this folder."""
+    path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": path, **settings}
+
+
 def compile_triton(script, capability, calls):
     """The JSON that the script prints. It may import `triton_compiler`."""
-    path = os.pathsep.join(filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))))
     command = [sys.executable, script, str(capability), json.dumps(calls)]
-    return json.loads(subprocess.check_output(command, env={**_ENVIRONMENT, "PYTHONPATH": path}))
+    return json.loads(subprocess.check_output(command, env=with_helpers(TRITON_INTERPRET="0")))
 
 
 def has_a_twin(capability):

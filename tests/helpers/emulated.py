@@ -9,10 +9,11 @@ from unittest import mock
 import pytest
 import torch
 
-from attn_core import _device, _dispatch, _images
+from attn_core import _device, _dispatch, _images, _verified
 
 FOLDER = Path(__file__).resolve().parents[2] / ".emulated"
 TIMINGS = ("immediate", "delayed")
+_CAPABILITIES = {"sm90": [(9, 0)], "sm100": [(10, 0), (10, 3)]}
 
 
 def built(name):
@@ -35,17 +36,33 @@ def _forget_images():
 
 
 @contextlib.contextmanager
-def blackwell(name, capability=(10, 0)):
-    """Within it, the images in that folder serve."""
+def blackwell(name, capability=(10, 0), *, verified=False):
+    """Within it, the images in that folder serve: if `verified`, without a pin."""
     folder, real = built(name), _device.query
 
     def query(device):
         facts = real(device)
         return replace(facts, capability=capability, name=f"emulated, {name}") if facts.capability else facts
 
-    with mock.patch.object(_device, "query", query), mock.patch.object(_images, "folder_of", return_value=folder):
+    with (
+        mock.patch.object(_device, "query", query),
+        mock.patch.object(_images, "folder_of", return_value=folder),
+        mock.patch.object(_verified, "outcome", return_value=True) if verified else contextlib.nullcontext(),
+    ):
         _forget_images()
         try:
             yield
         finally:
             _forget_images()
+
+
+@contextlib.contextmanager
+def serving(backend, emulated, **options):
+    """Skips a backend that is made for another GPU. On Hopper, the images `emulated` stand in for Blackwell's."""
+    capability, arch = torch.cuda.get_device_capability(), backend.partition(".")[2]
+    is_emulated = (arch, capability) == ("sm100", (9, 0))
+    if not is_emulated and capability not in _CAPABILITIES.get(arch, [capability]):
+        pytest.skip("is made for another GPU")
+    torch.manual_seed(0)
+    with blackwell(emulated, **options) if is_emulated else contextlib.nullcontext():
+        yield backend

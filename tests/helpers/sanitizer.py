@@ -1,9 +1,9 @@
-import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+from compiled import with_helpers
 
 
 def sanitize(tool, kernels, *program):
@@ -18,7 +18,7 @@ def sanitize(tool, kernels, *program):
         *(sys.executable, *program),
     ]
     # Without the caching allocator, a stray access lands outside any allocation.
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    environment = with_helpers(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
     assert result.returncode == 0, result.stdout[:3000] + result.stderr[:1000]
     assert "launched" in result.stdout

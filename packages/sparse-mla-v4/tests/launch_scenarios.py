@@ -1,19 +1,27 @@
-"""Launches one backend's kernels on the conformance scenarios, without judging them, for compute-sanitizer."""
+"""Launches one backend's kernels on the conformance scenarios, without judging them, for compute-sanitizer.
+
+On Hopper a Blackwell backend is emulated, and gets only the short cases.
+"""
 
 import contextlib
 import sys
 
 import torch
 from cuts import WIDEST, forcing
+from emulated import is_emulated, serving
 
 from attn_core import explain
 from attn_core._conformance.runner import cases_of
 from attn_core._registry import registry
 
+LONG = ("many", "long", "batch", "deep", "bands", "one_sm", "two_sms", "ready", "large", "pro", "prefill")
 backend = sys.argv[1]
 implementations = [each for each in registry().named(backend) if each.op in sys.argv[3:] or not sys.argv[3:]]
 cases = [case for each in implementations for case in cases_of(each) if case.dtype != torch.float16]
-with forcing(WIDEST, 1) if sys.argv[2] == "widest" else contextlib.nullcontext():
+cut = forcing(WIDEST, 1) if sys.argv[2] == "widest" else contextlib.nullcontext()
+with serving(backend, "v4-immediate", verified=True), cut:
+    if is_emulated():
+        cases = [case for case in cases if not any(word in case.name for word in LONG)]
     for case in cases:
         problem = case.scenario(case.inputs(torch.device("cuda", 0)))
         if explain(problem.launch, backend).selected:

@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+from emulated import is_emulated
 
 from attn_core._conformance.runner import cases_of, run_case
 from attn_sparse_mla_v4 import index_logits, learned_topk, select_entries, selection_workspace
 from attn_sparse_mla_v4._plugin import PLUGIN
 from attn_sparse_mla_v4.bench.selection import _Logits
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
 CASES = [case for op in PLUGIN.ops for case in cases_of(op.reference_implementation()) if case.dtype == torch.bfloat16]
 
@@ -25,26 +26,27 @@ def test_topk_at_size_with_many_ties(rows, columns, k):
     torch.manual_seed(0)
     logits = (torch.randn(rows, columns, device=GPU) * 8).round()
     ends = torch.randint(columns + 1, (rows,), device=GPU).int()
-    ours, expected = (learned_topk(logits, k, row_ends=ends, backend=name) for name in ("v4.sm90", "reference"))
+    ours, expected = (learned_topk(logits, k, row_ends=ends, backend=name) for name in (None, "reference"))
     assert torch.equal(ours, expected)
 
 
 @pytest.mark.parametrize("mxfp4", [False, True])
 @pytest.mark.parametrize(("requests", "tokens"), [(0, 1500), (40, 1), (40, 2)])
-def test_logits_repeat_bit_for_bit_and_match_the_reference(requests, tokens, mxfp4):
+def test_logits_repeat_bit_for_bit_and_match_the_reference(stages, requests, tokens, mxfp4):
     workload, evictor = _Logits(requests, tokens, 4096, GPU, mxfp4=mxfp4), torch.empty(2**25, device=GPU)
     call = partial(
         index_logits, workload.q, workload.keys, workload.weights, q_scales=workload.q_scales, row_ends=workload.ends
     )
-    first, exact = call(backend="v4.sm90"), call(backend="reference")
+    first, exact = call(backend=stages), call(backend="reference")
     seen = exact.isfinite()
     assert torch.equal(first.isfinite(), seen)
     assert (first - exact)[seen].norm() < 1e-3 * exact[seen].norm()
-    for _ in range(100):
+    for _ in range(2 if is_emulated() else 100):
         evictor.zero_()
         assert torch.equal(call(), first)
 
 
+@pytest.mark.usefixtures("stages")
 def test_a_cuda_graph_follows_new_context_lengths():
     workload = _Logits(5, 1, 4096, GPU)
     ends = workload.ends.flatten()

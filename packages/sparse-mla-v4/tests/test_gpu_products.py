@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from emulated import is_emulated
 
 from attn_core import KVPool, Signals, sparse_mla
 from attn_sparse_mla_v4 import Quantized, V4Config, fp8_linear, quantize
+from attn_sparse_mla_v4.backends import schedule
 from attn_sparse_mla_v4.bench.layer_workload import LayerWorkload
 from attn_sparse_mla_v4.bench.products import Stems, WqbReady
 from attn_sparse_mla_v4.stages.products import linear
 from attn_sparse_mla_v4.stages.quantized import by_block, widened
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("stages")]
 GPU = torch.device("cuda", 0)
 
 
@@ -37,7 +39,7 @@ def test_every_tile_gives_the_same_bits_every_time(form, monkeypatch):
     assert ((first - exact).norm(dim=1) < 2**-8 * exact.norm(dim=1)).all()
     for tile in linear._TILES:
         monkeypatch.setattr(linear, "best_tile", lambda *_, tile=tile: tile)
-        for sms in [None, 37] * 10:
+        for sms in [None, 37] * (1 if is_emulated() else 10):
             assert torch.equal(fp8_linear(x, weight, out=torch.full_like(first, torch.nan), max_sms=sms), first)
 
 
@@ -53,7 +55,7 @@ def kernels_of(function):
     ("config", "tokens"), [(V4Config.pro(), 8192), (V4Config.flash(), 1001), (V4Config.flash(), 3)]
 )
 def test_a_fusion_is_one_launch_and_gives_the_bits_of_its_stages(config, tokens):
-    stems = Stems(LayerWorkload(config, [(0, tokens)], GPU))
+    stems = Stems(LayerWorkload(config, [(0, min(tokens, 300) if is_emulated() else tokens)], GPU))
     memory = stems.compressor.state, stems.compressor.cache
 
     def with_memory(function, *arguments):
@@ -64,7 +66,7 @@ def test_a_fusion_is_one_launch_and_gives_the_bits_of_its_stages(config, tokens)
     rows = stems.root()[3]
     torch.testing.assert_close(rows, stems.unfused_root()[3], rtol=2**-7, atol=1e-3)
     frontend, root = bits(stems.unfused_frontend()), with_memory(stems.unfused_root, rows)
-    for _ in range(10):
+    for _ in range(1 if is_emulated() else 10):
         assert are_equal(bits(stems.frontend()), frontend)
         assert are_equal(with_memory(stems.root), root)
     assert len(kernels_of(stems.frontend)) == len(kernels_of(stems.root)) == 1
@@ -75,17 +77,29 @@ def test_a_fusion_is_one_launch_and_gives_the_bits_of_its_stages(config, tokens)
     assert are_equal(bits(captured), frontend)
 
 
+def test_a_fusion_that_cannot_be_resident_at_once_is_refused(monkeypatch):
+    stems = Stems(LayerWorkload(V4Config.flash(), [(0, 8)], GPU))
+    monkeypatch.setattr(schedule, "multiprocessors", lambda _: 1000)
+    before = bits([stems.compressor.state, stems.compressor.cache])
+    for fusion in (stems.frontend, stems.root):
+        with pytest.raises(RuntimeError, match="the launch has 1000 blocks that wait for each other"):
+            fusion()
+    assert are_equal(bits([stems.compressor.state, stems.compressor.cache]), before)
+
+
 @pytest.mark.parametrize("form", ["by_block", "by_row", "mxfp4"])
 def test_attention_takes_queries_as_the_product_makes_them(form):
-    workload = WqbReady(form, 1500, GPU)
+    workload = WqbReady(form, 260 if is_emulated() else 1500, GPU)
     expected = workload.in_turn()
-    for _ in range(5):
+    for _ in range(1 if is_emulated() else 5):
         workload.q.fill_(torch.nan)
         assert torch.equal(workload.overlapped(), expected)
         workload.signals.check()
 
 
 def test_attention_ends_its_first_queries_before_the_product_ends():
+    if is_emulated():
+        pytest.skip("depends on the speeds of both kernels")
     x, weight = quantize(normal(8192, 1536)), by_block(normal(8192, 1536))
     q, kv = normal(8192, 16, 512), KVPool(normal(64, 512), torch.zeros(8192, 1, dtype=torch.int32, device=GPU))
     flags, done, status = (torch.zeros(size, dtype=torch.int32, device=GPU) for size in (64, 2 * 8192, 1))

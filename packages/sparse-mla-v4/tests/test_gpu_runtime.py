@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from emulated import is_emulated
 
 from attn_core import KVPool, Signals, sparse_mla
 from attn_core._conformance.sparse_mla_problem import OUT_LIMITS, judge
@@ -77,7 +78,7 @@ def test_repeats_bit_for_bit_from_a_cold_start(backend, rows, heads, is_fp8):
     q, kv = draw(rows, heads)
     kv = kv if is_fp8 else replace(kv, cache=normal(1024, 512))
     first, evictor = sparse_mla(q, kv, backend=backend), torch.empty(2**25, device="cuda")
-    for _ in range(300):
+    for _ in range(3 if is_emulated() else 300):
         evictor.zero_()
         assert torch.equal(sparse_mla(q, kv, backend=backend), first)
 
@@ -104,12 +105,12 @@ def test_a_call_that_starts_early_waits_for_the_one_before(backend, rows, heads)
 def test_overlaps_with_a_producer_on_another_stream(backend, heads):
     q, kv = draw(64, heads)
     late_q, late = torch.empty_like(q), replace(kv, indices=torch.empty_like(kv.indices))
-    signals = Signals(q_ready=zeros(8), status=zeros(1), o_ready=zeros(128), rows_per_flag=8)
+    signals = Signals(q_ready=zeros(8), status=zeros(1), o_ready=zeros(128), rows_per_flag=8, timeout=5.0)
     producer, raised_before = torch.cuda.Stream(), zeros(128)
 
     def produce():
         for flag, rows in enumerate(slice(first, first + 8) for first in range(0, 64, 8)):
-            torch.cuda._sleep(2_000_000)
+            torch.cuda._sleep(100_000_000 if is_emulated() else 2_000_000)
             raised_before.copy_(signals.o_ready)
             late_q[rows], late.indices[rows] = q[rows], kv.indices[rows]
             signals.q_ready[flag : flag + 1].fill_(1)
@@ -131,14 +132,15 @@ def test_overlaps_with_a_producer_on_another_stream(backend, heads):
     assert torch.equal(out, expected)
     assert signals.o_ready.all()
     assert not raised_before[112:].any()
-    assert raised_before[:96].all() == (backend == "mla.sm90")
+    assert raised_before[:96].all() == (backend != "mla.triton")
 
 
-def test_a_flag_that_never_comes_leaves_the_context_usable(backend):
-    q, kv = draw(500)
+@pytest.mark.parametrize("heads", [64, 128])
+def test_a_flag_that_never_comes_leaves_the_context_usable(backend, heads):
+    q, kv = draw(500, heads)
     signals = Signals(q_ready=zeros(500) + 1, status=zeros(1), o_ready=zeros(1000), timeout=0.05)
     signals.q_ready[137] = 0
-    sparse_mla(q, kv, signals=signals, backend=backend)
+    sparse_mla(q, kv, signals=signals, max_sms=100 if backend == "mla.sm100" else None, backend=backend)
     with pytest.raises(TimeoutError, match=r"q_ready\[137\]"):
         signals.check()
     assert not signals.o_ready[274:276].any()

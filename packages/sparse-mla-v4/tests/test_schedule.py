@@ -1,7 +1,7 @@
 import pytest
 
+from attn_sparse_mla_v4.backends.native import SM90_TILINGS as TILINGS
 from attn_sparse_mla_v4.backends.schedule import best_cut
-from attn_sparse_mla_v4.backends.sm90 import TILINGS
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The Blackwell kernels on a Hopper GPU, through the emulator. The `backend` fixture gives them other tests too."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compiled import with_helpers
 from emulated import TIMINGS, blackwell, built
 from planted_faults import FAULTS
 from sanitizer import sanitize
@@ -23,12 +23,6 @@ from attn_vsa.compat.fastvideo_kernel import block_sparse_attn_bwd_sm100a as fas
 
 pytestmark = pytest.mark.gpu
 HERE, GPU = Path(__file__).parent, torch.device("cuda", 0)
-
-
-@pytest.fixture
-def helpers_on_path(monkeypatch):
-    paths = [str(HERE.parents[2] / "tests/helpers"), os.environ.get("PYTHONPATH")]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
 
 
 @pytest.mark.parametrize("timing", TIMINGS)
@@ -49,19 +43,17 @@ def test_wan_480p(timing, record_property):
     assert all(error < 1e-2 for error in errors)
 
 
-@pytest.mark.usefixtures("helpers_on_path")
 @pytest.mark.parametrize("fault", ["delayed", *FAULTS])
 def test_a_planted_fault_is_caught(fault, record_property):
     """The first image has none."""
     command = [sys.executable, HERE / "planted_faults.py", built(f"vsa-{fault}").name]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, capture_output=True, env=with_helpers(), text=True, timeout=120)
     assert "running" in result.stdout, result.stderr
     verdict = re.search(r"Assertion `.*|^AssertionError: .*|CUDA error: .*|launch failure", result.stderr, re.MULTILINE)
     record_property("verdict", verdict and verdict[0])
     assert bool(result.returncode) == bool(verdict) == (fault in FAULTS), result.stderr
 
 
-@pytest.mark.usefixtures("helpers_on_path")
 def test_under_compute_sanitizer():
     """Its other tools cannot follow the emulator's threads, which do each other's work."""
     sanitize("memcheck", "4attn3vsa", HERE / "launch_scenarios.py", "vsa.sm100", built("vsa-immediate").name)

@@ -70,11 +70,7 @@ void attend(Tensor q, Tensor cache, Tensor indices, OptionalTensor lengths, Opti
       .group_heads = group_heads,
       .splits = splits,
       .head_groups = head_groups};
-  if (group_heads <= kNarrowHeads) {
-    (q.size(2) == kValueDim ? launch_narrow<512> : launch_narrow<576>)(target, blocks, params);
-  } else {
-    (q.size(2) == kValueDim ? launch_wide<512> : launch_wide<576>)(target, blocks, params);
-  }
+  (q.size(2) == kValueDim ? launch_attention<512> : launch_attention<576>)(target, blocks, params);
   if (splits > 1) launch_merge(target, rows, params.results, params.partials);
 }
 

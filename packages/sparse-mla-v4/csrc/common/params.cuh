@@ -11,7 +11,7 @@ namespace attn::mla {
 using Bf16 = cutlass::bfloat16_t;
 
 inline constexpr int kValueDim = 512, kRotaryDim = 64;
-inline constexpr int kGroupHeads = 64, kNarrowHeads = 16;  // the most that an item of each kernel has
+inline constexpr int kGroupHeads = 64;  // the most that a CTA takes at once
 
 // [T, H, ...]
 template <class T>
@@ -127,11 +127,9 @@ struct Params {
   }
 };
 
+// Each architecture's folder defines it.
 template <int kDim>
-void launch_wide(const Target& target, int blocks, const Params& params);
-
-template <int kDim>
-void launch_narrow(const Target& target, int blocks, const Params& params);
+void launch_attention(const Target& target, int blocks, const Params& params);
 
 void launch_merge(const Target& target, int rows, const Results& results, const Partials& partials);
 

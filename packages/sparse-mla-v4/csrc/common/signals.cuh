@@ -37,7 +37,7 @@ __device__ inline void announce(const Params& p, const Item& item) {
   if (has_failed(p.signals)) return;
   int* flags = p.signals.o_ready + 2 * int64_t{item.row};
   Flag(flags[item.first_head / kGroupHeads]).store(1, cuda::memory_order_release);
-  if (p.head_groups.divisor == 1) Flag(flags[1]).store(1, cuda::memory_order_release);
+  if (p.results.heads <= kGroupHeads) Flag(flags[1]).store(1, cuda::memory_order_release);
 }
 
 }  // namespace attn::mla

@@ -8,9 +8,9 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "gather.cuh"
-#include "online_softmax.cuh"
-#include "write_out.cuh"
+#include "../common/gather.cuh"
+#include "../common/online_softmax.cuh"
+#include "../common/write_out.cuh"
 
 #include <cute/arch/mma_sm80.hpp>
 
@@ -22,6 +22,8 @@ using NarrowRing = Ring<kDim, 3, 9, 128>;
 template <int kDim>
 class Narrow {
   static constexpr int kPanels = kDim / 64, kCount = 64;
+  using Scores = OnlineSoftmax<kStageRows>::Scores;
+  using Weights = OnlineSoftmax<kStageRows>::Weights;
   using Stage = Panel<kStageRows>[9];
 
  public:
@@ -56,7 +58,7 @@ class Narrow {
 
   __device__ Stage& wait_stage() {
     ring_.filled[next_.index()].wait(next_.parity());
-    return ring_.stages[next_.index()];
+    return ring_.steps[next_.index()];
   }
 
   __device__ void release_stage() {
@@ -143,10 +145,7 @@ class Narrow {
     if (warp_ < 2 && lane_id() % 4 == 0) {
       store_statistics(p_, item, item.first_head + 8 * warp_ + lane_id() / 4, (warp_ ? other : one).statistics());
     }
-    const WriteOut<kCount> write{p_, item, item.first_head, int(128 * warp_), sum_};
-    if (p_.partials.splits > 1) return write.partial();
-    if (p_.results.out.data) write.bf16();
-    if (p_.results.fp8_values.data) write.fp8(rotations);
+    WriteOut<kCount>{p_, item, item.first_head, int(128 * warp_), sum_}.all(rotations);
     if (p_.signals.o_ready) {
       meet<Meeting::kScore>();
       if (threadIdx.x == 0) announce(p_, item);
@@ -159,7 +158,7 @@ class Narrow {
   Cursor<NarrowRing<kDim>::kStages> next_;
   uint32_t q_[8 * kPanels];
   float sum_[kCount];
-  OnlineSoftmax softmax_;
+  OnlineSoftmax<kStageRows> softmax_;
 };
 
 template <int kDim>

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "attn/accumulator_rows.cuh"
-#include "online_softmax.cuh"
+#include "../common/online_softmax.cuh"
 #include "wide_memory.cuh"
 
 namespace attn::mla {
 
 template <int kDim>
 class Score {
+  using Scores = OnlineSoftmax<kStageRows>::Scores;
+  using Weights = OnlineSoftmax<kStageRows>::Weights;
   using Memory = WideMemory<kDim>;
   static constexpr int kPanels = Memory::kPanels, kRegisterPanels = Memory::kRegisterPanels, kSteps = 4 * kPanels;
   // The steps of a product after which the previous tile's weights are stored, and announced.
@@ -64,7 +66,7 @@ class Score {
   // Without a second half, the upper warps repeat rows of the first, and nobody stores their results.
   __device__ void take_query(bool has_second, const Rotations& rotations) {
     const uint32_t first = wait_stage(), second = has_second ? wait_stage() : first;
-    auto& stage = ring_.stages[uniform(threadIdx.x / 64) ? second : first];
+    auto& stage = ring_.steps[uniform(threadIdx.x / 64) ? second : first];
     const uint32_t row = head_row() % kStageRows;
     const bool is_raw = uniform(rotations.has_q);
     Squares squares;
@@ -113,7 +115,7 @@ class Score {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const uint64_t keys = ring_.stages[stage][step / 4].channels(step % 4);
+      const uint64_t keys = ring_.steps[stage][step / 4].channels(step % 4);
       if (step < 4 * kRegisterPanels) {
         wgmma::multiply<Bf16, wgmma::Major::K>(scores_, q_ + 4 * step, keys, step > 0);
       } else {
@@ -161,7 +163,7 @@ class Score {
   int first_head_ = -1;  // of the sinks in shared memory
   uint32_t q_[16 * kRegisterPanels];
   Scores scores_ = {};
-  OnlineSoftmax softmax_;
+  OnlineSoftmax<kStageRows> softmax_;
 };
 
 }  // namespace attn::mla

@@ -3,9 +3,9 @@
 
 #include "../common/signals.cuh"
 #include "attn/tensor_map.cuh"
-#include "online_softmax.cuh"
+#include "../common/online_softmax.cuh"
 #include "wide_memory.cuh"
-#include "write_out.cuh"
+#include "../common/write_out.cuh"
 
 namespace attn::mla {
 
@@ -90,7 +90,7 @@ class Value {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         auto& sum = reinterpret_cast<float(&)[kCount / 2]>(sum_[half * kCount / 2]);
-        const uint64_t values = ring_.stages[stage][4 * side() + 2 * half].rows(step);
+        const uint64_t values = ring_.steps[stage][4 * side() + 2 * half].rows(step);
         wgmma::multiply_shared<Bf16, wgmma::Major::MN>(sum, shared_.weights.channels(2 * slot + step), values, true);
       }
     }
@@ -105,7 +105,7 @@ class Value {
   __device__ void store_through_stage(const Item& item, int first_head) {
     meet<Meeting::kValue>();  // no product reads the stage any more
     if (first_head >= item.end_head) return;
-    auto* halves = reinterpret_cast<Panel<16>*>(&ring_.stages[next_.index()][warp_]);
+    auto* halves = reinterpret_cast<Panel<16>*>(&ring_.steps[next_.index()][warp_]);
     const uint32_t lane = fresh_thread() % 32;
 #pragma unroll
     for (int box = 0; box < kChannels / 64; ++box) {

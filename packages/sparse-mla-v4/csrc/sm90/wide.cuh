@@ -21,7 +21,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "gather.cuh"
+#include "../common/gather.cuh"
 #include "score.cuh"
 #include "value.cuh"
 
@@ -54,7 +54,11 @@ __global__ void __launch_bounds__(512, 1) sparse_mla_wide(const __grid_constant_
 }
 
 template <int kDim>
-void launch_wide(const Target& target, int blocks, const Params& params) {
+void launch_narrow(const Target& target, int blocks, const Params& params);
+
+template <int kDim>
+void launch_attention(const Target& target, int blocks, const Params& params) {
+  if (params.group_heads <= 16) return launch_narrow<kDim>(target, blocks, params);
   static_assert(sizeof(WideMemory<kDim>) <= 227 * 1024, "a Hopper block has 227 KiB of shared memory");
   const WideParams wide{params.results.out.data ? output_map(params) : CUtensorMap{}, params};
   launch<sparse_mla_wide<kDim>, 512, sizeof(WideMemory<kDim>), Start::kEarly>(target, blocks, wide);

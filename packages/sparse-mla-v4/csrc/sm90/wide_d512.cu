@@ -1,5 +1,5 @@
 #include "wide.cuh"
 
 namespace attn::mla {
-template void launch_wide<512>(const Target&, int, const Params&);
+template void launch_attention<512>(const Target&, int, const Params&);
 }

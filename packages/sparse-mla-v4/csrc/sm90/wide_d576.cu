@@ -1,5 +1,5 @@
 #include "wide.cuh"
 
 namespace attn::mla {
-template void launch_wide<576>(const Target&, int, const Params&);
+template void launch_attention<576>(const Target&, int, const Params&);
 }

@@ -1,7 +1,7 @@
 // The shared memory of the wide kernel. wide.cuh says who waits for whom.
 #pragma once
 
-#include "ring.cuh"
+#include "../common/ring.cuh"
 
 namespace attn::mla {
 

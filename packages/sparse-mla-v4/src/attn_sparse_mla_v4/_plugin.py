@@ -1,11 +1,13 @@
 """What this package offers attn-core. The entry point `sparse-mla-v4` refers to PLUGIN."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from attn_core._declarations import Call
 from attn_core.plugin import Command, Evidence, Implementation, Op, Plugin, Support
 from attn_sparse_mla_v4.stages.compressor.ops import COMPRESS, SAVE_STATE
 from attn_sparse_mla_v4.stages.indices.combine import COMBINE_INDICES
@@ -21,7 +23,8 @@ from attn_sparse_mla_v4.stages.rows.quantize import QUANTIZE
 from attn_sparse_mla_v4.stages.rows.queries import INDEX_QUERIES
 from attn_sparse_mla_v4.stages.topk.op import OP as TOPK_OP
 
-_OTHER_ARCHS = ("sm80", "sm86", "sm89", "sm100", "sm103", "sm120", "sm121")
+_BLACKWELL = ("sm100", "sm103")
+_OTHER_ARCHS = ("sm80", "sm86", "sm89", *_BLACKWELL, "sm120", "sm121")
 _SUPPORT = Support(
     min_capability=(8, 0),
     dtypes=(torch.bfloat16, torch.float16),
@@ -43,11 +46,30 @@ TRITON = Implementation(
 SM90 = Implementation(
     name="mla.sm90",
     op="sparse_mla",
-    forward="attn_sparse_mla_v4.backends.sm90:forward",
+    forward="attn_sparse_mla_v4.backends.native:sm90",
     supports=replace(_SUPPORT, archs=("sm90",), dtypes=(torch.bfloat16,)),
     priority=100,
     images="attn_sparse_mla_v4",
     evidence={"sm90": Evidence.HARDWARE},
+)
+
+
+def _leaves_sms_to_the_producer(call: Call, _: object) -> Iterable[str]:
+    bound, sms = dict(call.dims).get("waiting_sms"), call.device.multiprocessors
+    if bound is not None and not 0 < bound < (sms or math.inf):
+        yield (
+            f"max_sms is {bound or None}; with signals.q_ready it takes fewer than all SMs{f' ({sms})' * bool(sms)}, "
+            "or the waiting call would starve its producer"
+        )
+
+
+SM100 = replace(
+    SM90,
+    name="mla.sm100",
+    forward="attn_sparse_mla_v4.backends.native:sm100",
+    supports=replace(SM90.supports, archs=_BLACKWELL),
+    evidence=dict.fromkeys(_BLACKWELL, Evidence.EMULATED),
+    rules=_leaves_sms_to_the_producer,
 )
 
 _BF16, _FP32 = (torch.bfloat16,), (torch.float32,)
@@ -60,7 +82,7 @@ def _kernel(stage: Stage, **support: Any) -> tuple[Op, str, Support]:
     return stage.op, f"{stage.target}.kernel", Support(**support)
 
 
-# Those of csrc/stages, and of csrc/stages_sm90.
+# Those of csrc/stages, and of csrc/products.
 _PORTABLE = (
     (TOPK_OP, "attn_sparse_mla_v4.stages.topk.cuda:forward", Support(dtypes=_FP32)),
     _kernel(QUANTIZE, dtypes=_BF16, dims=_ROPE),
@@ -70,16 +92,16 @@ _PORTABLE = (
     _kernel(SAVE_STATE, dtypes=_BF16 + _FP32, dims={"channels": _ROWS["channels"]}),
     *(_kernel(stage) for stage in (GATHER_ROWS, GATHER_INDEX_KEYS, ENTRY_SLOTS, COMBINE_INDICES)),
 )
-_HOPPER = (
-    (
-        LOGITS_OP,
-        "attn_sparse_mla_v4.stages.logits.sm90:forward",
-        Support(dtypes=_FP32, dims=_INDEX, features=("mxfp4", "paged")),
-    ),
+_PRODUCTS = (
     _kernel(FP8_LINEAR, dtypes=_BF16),
     _kernel(FRONTEND, dtypes=_BF16, dims=_STEM),
     _kernel(ROOT_FUSION, dtypes=_BF16, dims={**_STEM, "index_dim": (128,)}),
 )
+
+
+def _logits(arch: str) -> tuple[Op, str, Support]:
+    support = Support(dtypes=_FP32, dims=_INDEX, features=("mxfp4", "paged"))
+    return LOGITS_OP, f"attn_sparse_mla_v4.stages.logits.native:{arch}", support
 
 
 def _from_images(
@@ -106,12 +128,14 @@ TRITON_LOGITS = replace(
 
 PLUGIN = Plugin(
     api_version=1,
-    ops=tuple(op for op, _, _ in (*_HOPPER, *_PORTABLE)),
+    ops=(LOGITS_OP, *(op for op, _, _ in (*_PRODUCTS, *_PORTABLE))),
     implementations=(
         SM90,
+        SM100,
         TRITON,
         TRITON_LOGITS,
-        *_from_images("v4.sm90", (*_HOPPER, *_PORTABLE), ("sm90",), Evidence.HARDWARE),
+        *_from_images("v4.sm90", (_logits("sm90"), *_PRODUCTS, *_PORTABLE), ("sm90",), Evidence.HARDWARE),
+        *_from_images("v4.sm100", (_logits("sm100"), *_PRODUCTS), _BLACKWELL, Evidence.EMULATED),
         *_from_images("v4.cuda", _PORTABLE, _OTHER_ARCHS, Evidence.SAME_SOURCE),
     ),
     demos=(

@@ -21,6 +21,13 @@ class Barrier {
                  ::"r"(address()), "r"(arrivals), "r"(int(condition)) : "memory");
   }
 
+  // At this barrier's twin in another CTA of the cluster.
+  __device__ void arrive_in(uint32_t rank) {
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                 ::"r"(address()), "r"(rank) : "memory");
+  }
+
   // Arrives once this thread's earlier cp.async copies have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

@@ -53,7 +53,7 @@ struct Target {
 // With kTogether all blocks are resident at once, so that they may wait for each other.
 enum class Start { kInTurn, kEarly, kTogether };
 
-template <auto kKernel, int kThreads, int kSharedBytes, Start kStart = Start::kInTurn, class Params>
+template <auto kKernel, int kThreads, int kSharedBytes, Start kStart = Start::kInTurn, int kCluster = 1, class Params>
 void launch(const Target& target, int blocks, const Params& params, int shared_bytes = kSharedBytes) {
   static std::atomic<uint64_t> devices_ready{0};
   const uint64_t device_bit = target.device < 64 ? uint64_t{1} << target.device : 0;
@@ -62,13 +62,22 @@ void launch(const Target& target, int blocks, const Params& params, int shared_b
           "raising the shared-memory limit");
     devices_ready |= device_bit;
   }
-  cudaLaunchAttribute start{kStart == Start::kTogether ? cudaLaunchAttributeCooperative
-                                                       : cudaLaunchAttributeProgrammaticStreamSerialization};
-  (kStart == Start::kTogether ? start.val.cooperative : start.val.programmaticStreamSerializationAllowed) = 1;
-  const cudaLaunchConfig_t config{blocks,        kThreads, size_t(shared_bytes),
-                                  target.stream, &start,   kStart != Start::kInTurn};
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  const auto add = [&](cudaLaunchAttributeID id) -> auto& { return (attributes[count++] = {id}).val; };
+  if (kStart == Start::kTogether) add(cudaLaunchAttributeCooperative).cooperative = 1;
+  if (kStart == Start::kEarly) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  }
+  if (kCluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {kCluster, 1, 1};
+  const cudaLaunchConfig_t config{blocks, kThreads, size_t(shared_bytes), target.stream, attributes, count};
   cudaLaunchKernelEx(&config, kKernel, params);
-  check(cudaGetLastError(), "kernel launch");
+  const cudaError_t status = cudaGetLastError();
+  if (status == cudaErrorCooperativeLaunchTooLarge) {
+    TVM_FFI_THROW(RuntimeError) << "the launch has " << blocks << " blocks that wait for each other; it takes "
+                                << "a GPU with as many SMs open to this process. Call the unfused stages instead";
+  }
+  check(status, "kernel launch");
 }
 
 }  // namespace attn

@@ -133,5 +133,6 @@ SCENARIOS: dict[str, Scenario] = {
     "batch_invariant": partial(_many_rows, extra=_ENTRIES, options={"batch_invariant": True}),
     "some_long_rows": partial(_many_rows, rows=30, heads=64, layout="fp8", width=900, lengths=[900, 40, 0, 333]),
     "many_rows": partial(_many_rows, width=200, lengths=_UNEVEN, heads=32, extra={**_ENTRIES, "lengths": [0, 40, 200]}),
+    "many_rows_128_heads": partial(_many_rows, rows=230, heads=128, layout="fp8", width=200, lengths=_UNEVEN),
     "many_rows_fused": partial(_many_rows, scenario=_fused, heads=40, groups=5, keep_out=True, lengths=[100, 0, 40]),
 }  # fmt: skip

@@ -26,6 +26,8 @@ class Tiling(NamedTuple):
     """Blocks that an SM holds."""
     sides: int = 1
     """Items that share the output's channels."""
+    blocks: int = 1
+    """That take an item together."""
 
 
 class Schedule(NamedTuple):
@@ -50,12 +52,13 @@ def best_cut(
 
     def time(cut: tuple[Tiling, int]) -> float:
         tiling, splits = cut
-        rounds = -(-_items(queries, heads, tiling) * splits // sms)
+        rounds = -(-_items(queries, heads, tiling) * splits // (sms // tiling.blocks))
         item = -(-_tiles(widths, tiling) // splits) * tiling.tile_time + 2 / tiling.sides
         if splits == 1:
             return rounds * item
         # An item writes its partial result, and the merge reads them all.
-        return rounds * (item + min(heads, tiling.heads) / tiling.sides / 22) + splits * (queries * heads / 1200 + 0.04)
+        written = min(heads, tiling.heads // tiling.blocks) / tiling.sides
+        return rounds * (item + written / 22) + splits * (queries * heads / 1200 + 0.04)
 
     def most_splits(tiling: Tiling) -> int:
         return max(1, min(_tiles(widths, tiling), _MOST_SPLITS, 4 * sms // _items(queries, heads, tiling)))
@@ -79,8 +82,8 @@ def schedule(call: MlaCall, tilings: tuple[Tiling, ...]) -> Schedule:
         tiling, splits = next((tiling for tiling in tilings if tiling.heads >= heads), tilings[-1]), 1
     else:
         tiling, splits = best_cut(queries, heads, tuple(pool[1].shape[1] for pool in call.pools()), tilings, sms)
-    resident = sms * tiling.resident
-    blocks = min(_items(queries, heads, tiling) * splits, resident, call.max_sms or resident)
+    resident = min(sms * tiling.resident, call.max_sms or sms * tiling.resident)
+    blocks = min(_items(queries, heads, tiling) * splits, resident // tiling.blocks) * tiling.blocks
     if splits == 1:
         return Schedule(blocks, tiling.heads, 1, None, None)
     out, statistics = (call.q.new_empty(queries, heads, splits, size, dtype=torch.float32) for size in (VALUE_DIM, 2))

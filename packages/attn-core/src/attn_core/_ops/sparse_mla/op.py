@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_core import _settings
 from attn_core._dispatch import resolve
 from attn_core._ops import checks
 from attn_core._ops.contract import Op
@@ -48,7 +47,9 @@ def _launch(call: MlaCall, backend: str | None) -> None:
     widths = [operator.index(table.shape[1]) for table in (call.q_cos_sin, call.o_cos_sin) if table is not None]
     if len(widths) == 2 and widths[0] != widths[1]:
         raise ValueError(f"fp8_out.cos_sin has {widths[1]} columns; it takes the {widths[0]} of q_rope.cos_sin")
-    dims = (("d_qk", operator.index(call.q.shape[2])), ("rope_dim", widths[0] if widths else OP.dims["rope_dim"]))
+    dims = [("d_qk", operator.index(call.q.shape[2])), ("rope_dim", widths[0] if widths else OP.dims["rope_dim"])]
+    if call.q_ready is not None:
+        dims.append(("waiting_sms", operator.index(call.max_sms)))  # 0 is all
     features = OP.features_used(
         any(cache.dtype == torch.uint8 for cache, _, _ in call.pools()),
         call.extra_cache is not None,
@@ -58,8 +59,8 @@ def _launch(call: MlaCall, backend: str | None) -> None:
         bool(call.max_sms > 0),
         call.batch_invariant,
     )
-    forward = resolve(OP.name, (call.q,), dims, features, backend)
-    if not torch.compiler.is_compiling() and _settings.switch("ATTN_CHECK"):
+    forward = resolve(OP.name, (call.q,), tuple(dims), features, backend)
+    if checks.checks_contents():
         _check_contents(call)
     if call.q.numel():
         forward(call)

@@ -16,7 +16,7 @@ from attn_sparse_mla_v4.stages.registration import Stage, call_image
 
 _COLUMNS = 32 * BLOCK  # of the weight, that the reference widens at once
 LARGE = 0
-# For each tile of csrc/stages_sm90/linear.cu: its rows and columns, and the microseconds of its step.
+# For each tile of csrc/products/linear.cu: its rows and columns, and the microseconds of its step on an H100.
 _TILES = {LARGE: (256, 128, 0.8), 128: (64, 128, 0.35), 64: (64, 64, 0.25), 16: (64, 16, 0.15)}
 
 

@@ -9,7 +9,7 @@ namespace attn::v4 {
 
 inline constexpr int kMathWarps = LargeTile::kMathThreads / 32, kPhases = 4;
 
-// All CTAs are resident, so a wait cannot last. If one does, the kernel traps.
+// All CTAs are resident, so a wait cannot last. If one does, the kernel faults.
 struct Phases {
   uint32_t* counters;  // one for each phase, at first 0
 
@@ -30,7 +30,7 @@ struct Phases {
     if (Role::kIsMath ? threadIdx.x == 0 : lane_id() == 0) {
       for (uint32_t polls = 0; Counter(counters[phase]).load(cuda::memory_order_acquire) < 2 * arriving.blocks;
            ++polls) {
-        if (polls == 1u << 28) __trap();
+        if (polls == 1u << 28) fault();
         __nanosleep(100);
       }
     }
@@ -40,6 +40,9 @@ struct Phases {
 
  private:
   using Counter = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
+
+  // Not a trap: for SM100, ptxas denies the raised register count to all code that can reach one.
+  __device__ static void fault() { asm volatile("st.global.u32 [%0], 0;" ::"l"(uint64_t{0}) : "memory"); }
 
   __device__ static void meet() { asm volatile("bar.sync 1, %0;" ::"n"(LargeTile::kMathThreads) : "memory"); }
 };

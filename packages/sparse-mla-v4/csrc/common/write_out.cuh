@@ -1,9 +1,9 @@
 // Stores a warp's finished sums: 16 heads by some blocks of 128 channels, in the accumulator's layout.
 #pragma once
 
-#include "../common/fp8.cuh"
-#include "../common/results.cuh"
 #include "attn/accumulator_rows.cuh"
+#include "fp8.cuh"
+#include "results.cuh"
 #include "ring.cuh"
 
 namespace attn::mla {
@@ -16,6 +16,12 @@ struct WriteOut {
   const Item& item;
   int first_head, first_channel;
   float (&sum)[kCount];
+
+  __device__ void all(const Rotations& rotations) const {
+    if (p.partials.splits > 1) return partial();
+    if (p.results.out.data) bf16();
+    if (p.results.fp8_values.data) fp8(rotations);
+  }
 
   __device__ void partial() const {
     for_each_head([&](int half, int head, bool exists) {

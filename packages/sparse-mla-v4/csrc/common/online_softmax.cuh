@@ -1,13 +1,10 @@
 // The softmax of a thread's two heads, a key tile at a time. Scores are in the accumulator's layout.
 #pragma once
 
-#include "../common/results.cuh"
+#include "results.cuh"
 #include "ring.cuh"
 
 namespace attn::mla {
-
-using Scores = float[kStageRows / 2];
-using Weights = uint32_t[kStageRows / 4];  // two A operands
 
 // Sums the squares of Q's A operands, for the norm.
 struct Squares {
@@ -31,6 +28,7 @@ __device__ inline void rotate_operand(uint32_t* words, const float* cos_sin, int
   }
 }
 
+template <int kRows>
 class OnlineSoftmax {
   // A logit may exceed the offset by so much before the offset moves and the sum must be rescaled.
   static constexpr float kHeadroom = 8;
@@ -41,6 +39,10 @@ class OnlineSoftmax {
   };
 
  public:
+  using Scores = float[kRows / 2];
+  using Weights = uint32_t[kRows / 4];  // an A operand for each 16 rows
+  using Mask = std::conditional_t<kRows == 32, uint32_t, uint64_t>;
+
   __device__ void reset(float scale_log2) { heads_[0] = heads_[1] = {scale_log2, kNoOffset, 0, -kInfinity}; }
 
   // The norm is not applied to Q, but to the scale of its scores.
@@ -54,9 +56,9 @@ class OnlineSoftmax {
   }
 
   // Sets x to the logits less their offsets, and returns the factors for the sums so far.
-  __device__ float2 to_exponents(const Scores& scores, uint32_t valid, bool is_first, Scores& x) {
+  __device__ float2 to_exponents(const Scores& scores, Mask valid, bool is_first, Scores& x) {
 #pragma unroll
-    for (int i = 0; i < kStageRows / 2; ++i) x[i] = fmaf(scores[i], of(i).scale, -of(i).offset);
+    for (int i = 0; i < kRows / 2; ++i) x[i] = fmaf(scores[i], of(i).scale, -of(i).offset);
     const float one = fmaxf(heads_[0].excess, largest_of(x, 0)), other = fmaxf(heads_[1].excess, largest_of(x, 1));
     if (__any_sync(kWholeWarp, is_first || ~valid || fmaxf(one, other) > kHeadroom)) [[unlikely]] {
       const float2 factors = mask_and_move(scores, valid, x);
@@ -68,7 +70,7 @@ class OnlineSoftmax {
 
   __device__ void weigh(const Scores& exponents, Weights& weights) {
 #pragma unroll
-    for (int i = 0; i < kStageRows / 2; i += 2) {
+    for (int i = 0; i < kRows / 2; i += 2) {
       const float one = fast_exp2(exponents[i]), other = fast_exp2(exponents[i + 1]);
       of(i).total += one + other;
       weights[i / 2] = pack<Bf16>(one, other);
@@ -85,13 +87,15 @@ class OnlineSoftmax {
 
   __device__ static float largest_of(const Scores& x, int half) {
     const auto pair = [&](int i) { return fmaxf(x[4 * i + 2 * half], x[4 * i + 2 * half + 1]); };
-    return fmaxf(fmaxf(pair(0), pair(1)), fmaxf(pair(2), pair(3)));
+    const auto four = [&](int i) { return fmaxf(fmaxf(pair(i), pair(i + 1)), fmaxf(pair(i + 2), pair(i + 3))); };
+    if constexpr (kRows > 32) return fmaxf(four(0), four(4));
+    return four(0);
   }
 
-  __device__ float2 mask_and_move(const Scores& scores, uint32_t valid, Scores& x) {
+  __device__ float2 mask_and_move(const Scores& scores, Mask valid, Scores& x) {
     valid >>= lane_id() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < kStageRows / 2; ++i) {
+    for (int i = 0; i < kRows / 2; ++i) {
       x[i] = valid >> wgmma::column_of(i) & 1 ? scores[i] * of(i).scale : -kInfinity;
     }
     float factors[2];
@@ -104,7 +108,7 @@ class OnlineSoftmax {
       head = {head.scale, offset, head.total * factors[half], largest - offset};
     }
 #pragma unroll
-    for (int i = 0; i < kStageRows / 2; ++i) x[i] -= of(i).offset;
+    for (int i = 0; i < kRows / 2; ++i) x[i] -= of(i).offset;
     return {factors[0], factors[1]};
   }
 

@@ -1,4 +1,4 @@
-// The FP8 and bf16 products, SM90, on DeepGEMM's instruction wrappers. A persistent CTA takes tiles in a fixed order.
+// The FP8 and bf16 products. A persistent CTA takes tiles in a fixed order. Each architecture has its own `Steps`.
 // A kernel is written once, as a function of the role, and may chain several products through the same ring.
 //
 //   Warps      Role   Work
@@ -22,54 +22,17 @@
 #include <cuda/ptx>
 #include <deep_gemm/common/math.cuh>
 #include <deep_gemm/common/tma_copy.cuh>
-#include <deep_gemm/mma/sm90.cuh>
-#include <deep_gemm/ptx/wgmma.cuh>
 
 #include "attn/accumulator_rows.cuh"
-#include "attn/barrier.cuh"
-#include "attn/panel.cuh"
-#include "product.cuh"
+#if __CUDA_ARCH_LIST__ >= 1000
+#include "../stages_sm100/steps.cuh"
+#else
+#include "../stages_sm90/steps.cuh"
+#endif
 
 namespace attn::v4 {
 
 inline constexpr int kScaleThreads = 64;
-
-template <class Tile>
-struct GemmMemory {
-  static constexpr int kOutBytes = Tile::kIsStaged ? 2 * Tile::kRows * Tile::kColumns : 0;
-  // More than half of an SM's memory, so that no two CTAs share one.
-  static constexpr uint32_t kStages =
-      ((Tile::kIsStaged ? 216 : 192) * 1024 - kOutBytes) / (128 * (Tile::kRows + Tile::kColumns));
-
-  Panel<Tile::kRows> x[kStages];
-  Panel<Tile::kColumns> weight[kStages];
-  Panel<Tile::kIsStaged ? Tile::kRows : 8> out[2];
-  float row_scales[kStages][Tile::kRows], column_scales[kStages][Tile::kColumns];
-  Barrier filled[kStages], free[kStages], staged, drained;
-
-  // A wider tile's weights reach into `out`.
-  template <class Other>
-  __device__ Panel<Other::kColumns>& weight_of(uint32_t stage) {
-    static_assert(kStages * sizeof(Panel<Other::kColumns>) <= sizeof(weight) + !Other::kIsStaged * sizeof(out));
-    return reinterpret_cast<Panel<Other::kColumns>*>(weight)[stage];
-  }
-};
-
-template <class Memory>
-class Role {
- public:
-  static constexpr bool kIsMath = false, kIsStore = false;
-
-  __device__ explicit Role(Memory& shared) : shared_(shared) {}
-
- protected:
-  __device__ void advance() {
-    if (++stage_ == Memory::kStages) stage_ = 0, lap_ ^= 1;
-  }
-
-  Memory& shared_;
-  uint32_t stage_ = 0, lap_ = 0;
-};
 
 template <class Memory>
 struct LoadRole : Role<Memory> {
@@ -170,130 +133,32 @@ struct ScaleRole : Role<Memory> {
 };
 
 template <class Memory>
-struct MathRole : Role<Memory> {
+struct MathRole : Steps<Memory> {
   static constexpr bool kIsMath = true;
 
-  using Role<Memory>::Role;
+  using Steps<Memory>::Steps;
 
   template <class Tile, Scaling kScaling>
   __device__ void multiply(const Product& p, Lane lane) {
     for (int tile = blockIdx.x - lane.first; tile < p.tiles; tile += lane.blocks) {
       float total[Tile::kWaves][Tile::kColumns / 2] = {};
-      int step = 0;
-      if constexpr (kScaling == Scaling::kNone) {
-#pragma unroll 1
-        for (; step < p.steps; ++step) add_unscaled<Tile>(total);
-      } else {
-        // A lone warpgroup has nobody to hide its products' latency behind.
-        constexpr int kAtOnce = Tile::kGroups > 1 ? 1 : Tile::kColumns > 16 ? 2 : 4;
-#pragma unroll 1
-        for (; step + kAtOnce <= p.steps; step += kAtOnce) add_scaled<Tile, kScaling, kAtOnce>(total);
-#pragma unroll 1
-        for (; kAtOnce > 1 && step < p.steps; ++step) add_scaled<Tile, kScaling, 1>(total);
-      }
+      this->template add_steps<Tile, kScaling>(p, total);
       if constexpr (Tile::kIsStaged) {
+        static_assert(kScaling != Scaling::kNone);
         stage_results<Tile>(total);
       } else {
-        store_results<Tile>(p, p.corner<Tile>(tile), total);
+        store_results<Tile, kScaling>(p, p.corner<Tile>(tile), total);
       }
     }
   }
 
  private:
-  template <class Tile>
-  __device__ int first_row(int wave) const {
-    return (group_ * Tile::kWaves + wave) * 64;
-  }
-
-  // Waits for the next step.
-  __device__ uint32_t next_stage() {
-    const uint32_t stage = this->stage_;
-    this->shared_.filled[stage].wait(this->lap_);
-    this->advance();
-    return stage;
-  }
-
-  template <class Tile, class Instruction, int kCount>
-  __device__ void issue(float (&sum)[kCount], uint32_t stage, int wave, bool accumulate) {
-    const uint64_t x = wgmma::advance(this->shared_.x[stage].channels(0), 128 * first_row<Tile>(wave));
-    const auto& weight = this->shared_.template weight_of<Tile>(stage);
-    wgmma::pin(sum);
-    deep_gemm::ptx::warpgroup_arrive();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Instruction::wgmma(wgmma::advance(x, 32 * i), weight.channels(i), sum, accumulate || i > 0);
-    }
-    deep_gemm::ptx::warpgroup_commit_batch();
-  }
-
-  __device__ static float2 read_afresh(const float* source) {
-    float2 pair;
-    asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
-                 : "=f"(pair.x), "=f"(pair.y)
-                 : "r"(cute::cast_smem_ptr_to_uint(source)));
-    return pair;
-  }
-
-  template <class Tile, int kCount>
-  __device__ void add_unscaled(float (&total)[Tile::kWaves][kCount]) {
-    using Instruction = typename deep_gemm::mma::sm90::BF16MMASelector<Tile::kColumns>::type;
-    const uint32_t stage = next_stage();
-#pragma unroll
-    for (int wave = 0; wave < Tile::kWaves; ++wave) issue<Tile, Instruction>(total[wave], stage, wave, true);
-    deep_gemm::ptx::warpgroup_wait<0>();
-#pragma unroll
-    for (auto& sum : total) wgmma::pin(sum);
-    this->shared_.free[stage].arrive();
-  }
-
-  template <class Tile, Scaling kScaling, int kSteps, int kCount>
-  __device__ void add_scaled(float (&total)[Tile::kWaves][kCount]) {
-    using Instruction = typename deep_gemm::mma::sm90::FP8MMASelector<Tile::kColumns>::type;
-    constexpr bool kByRow = kScaling == Scaling::kByRow;
-    Memory& shared = this->shared_;
-    uint32_t stages[kSteps];
-#pragma unroll
-    for (uint32_t& stage : stages) stage = next_stage();
-#pragma unroll
-    for (int wave = 0; wave < Tile::kWaves; ++wave) {
-      float sums[kSteps][kCount], of_row[kSteps][2];
-#pragma unroll
-      for (int i = 0; i < kSteps; ++i) {
-        issue<Tile, Instruction>(sums[i], stages[i], wave, false);
-        const float* scales = shared.row_scales[stages[i]] + first_row<Tile>(wave);
-        of_row[i][0] = scales[accumulator_row(0)], of_row[i][1] = scales[accumulator_row(1)];
-      }
-      deep_gemm::ptx::warpgroup_wait<0>();
-#pragma unroll
-      for (int i = 0; i < kSteps; ++i) {
-        wgmma::pin(sums[i]);
-        if (!kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
-        promote<kByRow>(total[wave], sums[i], of_row[i], shared.column_scales[stages[i]]);
-        if (kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
-      }
-    }
-  }
-
-  template <bool kByRow, int kCount>
-  __device__ static void promote(float (&total)[kCount], const float (&sum)[kCount], const float (&of_row)[2],
-                                 const float* column_scales) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      // Read anew for each wave: there are no registers to keep them in.
-      const float2 pair = kByRow ? read_afresh(column_scales + wgmma::column_of(i) + lane_id() % 4 * 2) : float2{1, 1};
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        total[i + j] = fmaf(of_row[j / 2], sum[i + j] * (j % 2 ? pair.y : pair.x), total[i + j]);
-    }
-    wgmma::pin(total);
-  }
-
   template <class Tile, int kCount>
   __device__ void stage_results(const float (&total)[Tile::kWaves][kCount]) {
     this->shared_.drained.wait(tiles_++ % 2 ^ 1);
 #pragma unroll
     for (int wave = 0; wave < Tile::kWaves; ++wave) {
-      const int row = first_row<Tile>(wave) + threadIdx.x % 128 / 32 * 16 + lane_id() % 16;
+      const int row = this->template warp_row<Tile>(wave) + lane_id() % 16;
 #pragma unroll
       for (int i = 0; i < kCount / 8; ++i) {
         uint32_t words[4];
@@ -306,11 +171,12 @@ struct MathRole : Role<Memory> {
     this->shared_.staged.arrive();
   }
 
-  template <class Tile, int kCount>
-  __device__ void store_results(const Product& p, Corner corner, const float (&total)[Tile::kWaves][kCount]) {
+  template <class Tile, Scaling kScaling, int kCount>
+  __device__ void store_results(const Product& p, Corner corner, float (&total)[Tile::kWaves][kCount]) {
 #pragma unroll
     for (int part = 0; part < 2 * Tile::kWaves; ++part) {
-      const int row = corner.row + first_row<Tile>(part / 2) + accumulator_row(part % 2);
+      if (part % 2 == 0) this->template fetch<kScaling>(total[part / 2], part / 2);
+      const int row = corner.row + this->template warp_row<Tile>(part / 2) + lane_id() / 4 + part % 2 * 8;
       uint32_t* out = reinterpret_cast<uint32_t*>(p.out.at(row, corner.group) + corner.column) + lane_id() % 4;
 #pragma unroll
       for (int i = part % 2 * 2; i < kCount; i += 4) {
@@ -321,7 +187,7 @@ struct MathRole : Role<Memory> {
     }
   }
 
-  uint32_t group_ = uniform(threadIdx.x / 128), tiles_ = 0;
+  uint32_t tiles_ = 0;
 };
 
 // When `multiply` returns, its results have reached memory.
@@ -372,7 +238,7 @@ struct StoreRole : Role<Memory> {
 template <class Tile, class Start, class Work>
 __device__ void take_roles(Start start, Work work) {
   using Memory = GemmMemory<Tile>;
-  static_assert(sizeof(Memory) <= 227 * 1024, "a Hopper block has 227 KiB of shared memory");
+  static_assert(sizeof(Memory) <= 227 * 1024, "a block has 227 KiB of shared memory");
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Memory*>(memory);
   if (const uint32_t i = threadIdx.x; i < Memory::kStages) {
@@ -380,6 +246,7 @@ __device__ void take_roles(Start start, Work work) {
     shared.free[i].init(Tile::kMathThreads);
   }
   if (threadIdx.x == 0) shared.staged.init(Tile::kMathThreads), shared.drained.init(1);
+  Steps<Memory>::prepare(shared);
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   __syncthreads();
   start();
@@ -389,6 +256,7 @@ __device__ void take_roles(Start start, Work work) {
   if (warp < 0) {
     if (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<232>();
     as(MathRole<Memory>(shared));
+    Steps<Memory>::finish(shared, Tile::kMathThreads);
   } else {
     if (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
     warp < 2 ? as(ScaleRole<Memory>(shared)) : warp == 2 ? as(LoadRole<Memory>(shared)) : as(StoreRole<Memory>(shared));

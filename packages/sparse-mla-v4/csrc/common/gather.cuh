@@ -1,18 +1,20 @@
-// The warpgroup that decides what goes into each stage: an item's Q, and then at least one key tile.
+// The warpgroup that decides what goes into each stage: an item's Q, and then at least one step of key tiles.
 #pragma once
 
-#include "../common/signals.cuh"
+#include "signals.cuh"
 #include "stage_writer.cuh"
 
 namespace attn::mla {
 
 template <class Ring>
 class Gather {
-  // A query's key tiles: those of the first pool, then those of the second.
+  static constexpr uint32_t kTogether = Ring::kStepStages, kStepRows = kTogether * kStageRows;
+
+  // A query's key tiles, in whole steps: those of the first pool, then those of the second.
   struct Tiles {
     int lengths[2];
 
-    __device__ int of_pool(int pool) const { return (uint32_t(lengths[pool]) + kStageRows - 1) / kStageRows; }
+    __device__ int of_pool(int pool) const { return (uint32_t(lengths[pool]) + kStepRows - 1) / kStepRows * kTogether; }
     __device__ int pool(int tile) const { return tile >= of_pool(0); }
   };
 
@@ -20,15 +22,15 @@ class Gather {
   __device__ Gather(const Params& params, Ring& ring) : p_(params), ring_(ring), writer_(ring) {}
 
   __device__ void run() {
-    for (uint32_t number = blockIdx.x, turn = 0; number < p_.items; number += gridDim.x, ++turn) {
-      const Item item = p_.item(number);
+    for (uint32_t number = Ring::first_item(), turn = 0; number < p_.items; number += Ring::item_stride(), ++turn) {
+      const Item item = Ring::item(p_, number);
       const bool has_query = await(item.row);
       Tiles tiles{{uniform(p_.pools[0].length(item.row)), uniform(p_.pools[1].length(item.row))}};
       const uint32_t total = has_query ? tiles.of_pool(0) + tiles.of_pool(1) : 0;
       int share, longer;
-      p_.splits(share, longer, total);
-      int tile = item.split * share + min(item.split, longer);
-      const int count = share + (item.split < longer), last = tile + max(count, 1) - 1;
+      p_.splits(share, longer, total / kTogether);
+      int tile = (item.split * share + min(item.split, longer)) * kTogether;
+      const int count = share + (item.split < longer), last = tile + max(count, 1) * int(kTogether) - 1;
       if (count == 0) tiles = {};
 
       // Loads return in order, so each is asked for before the copies that would hold it up.
@@ -38,7 +40,7 @@ class Gather {
       while (tile <= last) {
         const Rows rows = locate(p_.pools[tiles.pool(tile + fresh_thread() % 32 / 8)], slot);
         slot = slot_of(item.row, tiles, tile + kBatchTiles);
-        const uint32_t next = number + gridDim.x;
+        const uint32_t next = number + Ring::item_stride();
         if (tile + kBatchTiles > last && next < p_.items) prefetch_indices(p_.item(next).row);
 #pragma unroll 1
         for (int of_batch = 0; of_batch < kBatchTiles && tile <= last; ++of_batch, ++tile) {
@@ -50,9 +52,21 @@ class Gather {
   }
 
  private:
+  // Whether both CTAs of a pair say yes. They must, or they would disagree on an item's steps.
+  __device__ bool both_say(bool is_yes) {
+    if constexpr (Ring::kCtas > 1) {
+      volatile uint32_t* vote = &ring_.votes[++questions_ % 2];
+      *static_cast<volatile uint32_t*>(__cluster_map_shared_rank(const_cast<uint32_t*>(vote), 1 - Ring::side())) =
+          2 * questions_ + is_yes;
+      while (*vote >> 1 != (questions_ & INT32_MAX)) __nanosleep(100);
+      return is_yes && *vote % 2;
+    }
+    return is_yes;
+  }
+
   template <class Question>
   __device__ bool ask_one_thread(Question question) {
-    if (fresh_thread() == 0) ring_.answer = question();
+    if (fresh_thread() == 0) ring_.answer = both_say(question());
     meet<Meeting::kGather>();
     const bool answer = ring_.answer;
     meet<Meeting::kGather>();
@@ -76,22 +90,23 @@ class Gather {
     if (position < pool.width) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
   }
 
+  // Each CTA of a pair needs both sides of its heads.
   __device__ void copy_query(const Item& item, Rotations& rotations) {
     const int head = item.first_head + fresh_thread() % 32 / 8 * kStageRows + row_of(fresh_thread());
     const bool is_valid = head < item.end_head;
     const Rows rows{.data = reinterpret_cast<const uint8_t*>(p_.q.at(item.row, is_valid ? head : 0)),
                     .valid = __ballot_sync(kWholeWarp, is_valid)};
 #pragma unroll 1
-    for (int half = 0; half <= has_second_half(item); ++half) {
+    for (int stage = 0; stage < (kTogether > 1 ? 2 * int(Ring::kCtas) : 1 + has_second_half(item)); ++stage) {
       writer_.claim();
-      if (const uint32_t lane = fresh_thread(); half == 0 && lane < 32) {
+      if (const uint32_t lane = fresh_thread(); stage == 0 && lane < 32) {
         const bool is_output = lane >= 16;
         const float* cos_sin = (is_output ? p_.results.rotation : p_.q_rotation).of(item.row);
         const int first = lane % 16 * 4;
         if (cos_sin) copy_async<16>((is_output ? rotations.out : rotations.q) + first, cos_sin + first, true);
         if (first == 0) (is_output ? rotations.has_out : rotations.has_q) = cos_sin;
       }
-      writer_.copy_bf16(rows, half);
+      Ring::kCtas > 1 ? writer_.copy_bf16(rows, stage % 2, stage / 2) : writer_.copy_bf16(rows, stage);
       writer_.commit(false);
     }
   }
@@ -132,6 +147,7 @@ class Gather {
   const Params& p_;
   Ring& ring_;
   StageWriter<Ring> writer_;
+  uint32_t questions_ = 0;
 };
 
 }  // namespace attn::mla
