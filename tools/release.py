@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 import zipfile
 from pathlib import Path
 
@@ -41,6 +42,7 @@ def main() -> None:
             'error: TORCH_CUDA_ARCH_LIST is not set; a release takes an explicit list, such as "9.0a", or "none"'
         )
 
+    start = time.monotonic()
     with tempfile.TemporaryDirectory() as staging:
         for project in [*sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml")), ROOT]:
             command = [sys.executable, "-m", "build", "--outdir", staging, str(project)]
@@ -52,6 +54,7 @@ def main() -> None:
         out.mkdir(parents=True, exist_ok=True)
         for artifact in artifacts:
             print(f"{artifact.stat().st_size / 1024:8.0f} KiB  {shutil.copy(artifact, out)}")
+    print(f"Built in {(time.monotonic() - start) / 60:.1f} minutes")
 
 
 if __name__ == "__main__":
