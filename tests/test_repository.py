@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,14 +16,6 @@ def test_the_support_table_is_current():
     readme = (ROOT / "README.md").read_text()
     assert "`vsa.sm90`" in readme
     assert support_table.with_current_table(readme) == readme, "run tools/support_table.py"
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", *sorted(str(x.relative_to(ROOT)) for x in ROOT.glob("packages/*/README.md"))]
-)
-def test_the_examples_run(page, run, tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert "reference" in run(sys.executable, "-c", example, cwd=tmp_path)
 
 
 def test_the_manual_shows_the_whole_example_plugin_in_under_40_lines():
@@ -53,7 +44,14 @@ def test_the_workflow_has_a_job_per_package():
     assert listed.split(", ") == sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 
 
-def test_the_workflow_passes_actionlint(run):
+def test_the_release_workflow_lists_the_architectures_of_the_manual():
+    workflow = (ROOT / ".github/workflows/release.yml").read_text()
+    (listed,) = re.findall(r'TORCH_CUDA_ARCH_LIST: "(.*)"', workflow)
+    assert f'TORCH_CUDA_ARCH_LIST="{listed}"' in (ROOT / "docs/building.md").read_text()
+    assert re.findall(r"machine: (\w+)", workflow) == ["x86_64", "aarch64"]
+
+
+def test_the_workflows_pass_actionlint(run):
     actionlint = shutil.which("actionlint") or shutil.which("actionlint", path=ROOT / ".venv/conda/bin")
     if not actionlint:
         pytest.skip("actionlint is not installed; `make test` fetches it if micromamba is")

@@ -13,10 +13,12 @@ from emulated import TIMINGS, blackwell, built
 from sanitizer import sanitize
 
 from attn_core import sparse_mla
+from attn_core._bench.results import run_race
 from attn_core._conformance.runner import Declined, cases_of, run_case
 from attn_core._conformance.sparse_mla_problem import OUT_LIMITS, judge
 from attn_sparse_mla_v4 import V4Attention, V4Config, V4State
 from attn_sparse_mla_v4._plugin import PLUGIN, SM100
+from attn_sparse_mla_v4.bench import suites
 from attn_sparse_mla_v4.bench.common import relative_error
 from attn_sparse_mla_v4.bench.layer_workload import ERROR_LIMIT, _Recorder, _Selecting
 from attn_sparse_mla_v4.layer import steps
@@ -60,6 +62,12 @@ def test_the_other_stages(case):
 def test_under_compute_sanitizer(backend, cut):
     built("v4-immediate")
     sanitize("memcheck", "sparse_mla_|index_logits|v4_", Path(__file__).with_name("launch_scenarios.py"), backend, cut)
+
+
+def test_the_benchmark_takes_it_once_verified():
+    with blackwell("v4-immediate", verified=True):
+        ours = run_race(replace(suites.decode(GPU).races[0](), replays=False), GPU, 1).entries[0]
+    assert (ours.name, ours.failure) == ("mla.sm100", None)
 
 
 class Run:
@@ -107,8 +115,15 @@ def test_a_layer_agrees_with_hopper(config, ratio, fp8, monkeypatch, record_prop
     for own, given in zip(ours.selections, hopper.selections, strict=True):
         assert torch.isin(own[-1], given[-1]).float().mean() > 0.9
 
+    with forcing(NARROWEST, 2):  # another order of the same sums, for a scale of what rounding does to the output
+        control = Run(layer, config, text, is_pro, hopper.selections)
     replayed = [sparse_mla(*arguments, **options) for arguments, options in ours.calls]
-    for name, got, wanted in [("attention", ours.attended, replayed), ("out", ours.outs, hopper.outs)]:
+    compared = {
+        "attention": (ours.attended, replayed),
+        "out": (ours.outs, hopper.outs),
+        "control": (control.outs, hopper.outs),
+    }
+    for name, (got, wanted) in compared.items():
         record_property(name, [round(float(relative_error(*pair)), 5) for pair in zip(got, wanted, strict=True)])
     for step in range(3):
         judge("attention on equal inputs", ours.attended[step], replayed[step], OUT_LIMITS)

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from emulated import is_emulated
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from video_cases import CASES, draw, results
@@ -95,7 +96,9 @@ def test_long_sequences(backend, case):
 
 @pytest.mark.parametrize(("grid", "sparsity"), [((21, 30, 52), 0.8), ((21, 30, 52), 0), ((105, 30, 52), 0.95)])
 def test_peak_memory_is_a_small_multiple_of_q(backend, grid, sparsity):
-    inputs, grad, options = draw({"grid": grid, "sparsity": sparsity, "heads": (12, 12)})
+    if is_emulated() and sparsity != 0.8:
+        pytest.skip("takes minutes under emulation")
+    inputs, grad, options = draw({"grid": grid, "sparsity": 0.99 if is_emulated() else sparsity, "heads": (12, 12)})
 
     def peak(grad):
         torch.cuda.reset_peak_memory_stats()

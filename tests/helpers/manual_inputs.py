@@ -1,0 +1,148 @@
+"""What each page's examples take for granted: the reader's tensors and models. Given a page, this runs its examples."""
+
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import save_file
+
+import attn_sparse_mla_v4 as v4
+from attn_core import KVPool, QueryRope, attention, masks, sparse_mla
+from attn_sparse_mla_v4.layer.checkpoint import random_checkpoint
+from attn_sparse_mla_v4.stages.quantized import by_block
+
+ROOT, DEVICE = Path(__file__).resolve().parents[2], torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+
+
+def integers(below, *shape):
+    return torch.randint(below, shape, dtype=torch.int32, device=DEVICE)
+
+
+def filled_cache(layout, channels, pages=16):
+    cache = v4.allocate_cache(pages, 64, layout, device=DEVICE)
+    v4.write_cache(cache, torch.arange(64 * pages, device=DEVICE), normal(64 * pages, channels))
+    return cache
+
+
+def is_close(got, exact):
+    return (got.float() - exact.float()).norm() < 1e-2 * exact.float().norm()
+
+
+# Each yields the names that the examples use, gets all names back as attributes, and yields whether they are right.
+def sparse_mla_page():
+    x = yield {
+        "q": normal(4, 64, 512), "sink": normal(64).float(), "lengths": integers(512, 4),
+        "window_cache": filled_cache("v4", 512), "window_slots": integers(1024, 4, 128),
+        "entry_cache": filled_cache("v4", 512), "selected_slots": integers(1024, 4, 512),
+        "flags": integers(1, 1) + 1, "status": integers(1, 1), "done": integers(1, 8),
+    }  # fmt: skip
+    yield is_close(x.out, sparse_mla(x.q.float(), x.window, backend="reference")) and not x.flags.any()
+
+
+def indexer_page():
+    q, weights, _ = v4.index_queries(normal(2, 64, 128), normal(2, 64))
+    table = torch.arange(32, dtype=torch.int32, device=DEVICE).view(2, 16)
+    cache, lengths = filled_cache("index-fp8", 128, 32), integers(400, 2) + 600
+    x = yield {"q": q, "weights": weights, "index_cache": cache, "block_table": table, "lengths": lengths}
+    yield torch.equal(x.chosen.long(), x.logits.topk(512).indices.sort().values)
+
+
+def stages_page():
+    latent, wq_b = v4.quantize(normal(512, 1024)), by_block(normal(64 * 512, 1024))
+    kv = KVPool(normal(1024, 512), integers(1024, 512, 128))
+    rope = QueryRope(torch.arange(512, device=DEVICE), v4.V4Config.flash().rope(4).cos_sin(512, 64, DEVICE))
+    expected = sparse_mla(v4.fp8_linear(latent, wq_b).view(512, 64, 512), kv, q_rope=rope)
+    x = yield {
+        "latent": latent, "wq_b": wq_b, "q": normal(512, 64, 512), "kv": kv, "rope": rope,
+        "flags": integers(1, 4), "status": integers(1, 1),
+    }  # fmt: skip
+    yield is_close(x.out, expected) and not x.status.any()
+
+
+def layer_page():
+    """Layers of one kind share their weights."""
+    config, tensors = v4.V4Config.pro(), {}
+    drawn = {config.ratios[number]: random_checkpoint(config, number, DEVICE) for number in (1, 2)}
+    for number, ratio in enumerate(config.ratios):
+        tensors |= {f"layers.{number}.{name.split('.', 2)[2]}": each for name, each in drawn[ratio].items()}
+    x = yield {"tensors": tensors, "x": normal(4100, config.hidden_size)}
+    yield x.out.shape == (4, config.hidden_size) and x.out.isfinite().all() and x.state.lengths[0] == 4097
+
+
+def masks_page():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    (stock := LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))).save_pretrained("llama")
+    offsets, (q, k, v), ids = (
+        torch.tensor([0, 100, 300], device=DEVICE),
+        normal(3, 1, 300, 4, 64),
+        torch.arange(9)[None],
+    )
+    x = yield {"offsets": offsets, "q": q, "k": k, "v": v, "name": "llama"}
+    exact = attention(q.float(), k.float(), v.float(), mask=masks.documents(offsets), softcap=30.0, backend="reference")
+    yield is_close(x.out, exact) and is_close(x.model(ids).logits, stock(ids).logits)
+
+
+def transformers_page():
+    from v4_models import small_model
+
+    model, inputs = small_model(), {"input_ids": torch.arange(3, 23)[None], "max_new_tokens": 4, "pad_token_id": 0}
+    expected = model.generate(**inputs)
+    yield {"model": model, "inputs": inputs}
+    yield torch.equal(model.generate(**inputs), expected)
+
+
+def diffusers_page():
+    from diffusers import WanTransformer3DModel
+
+    model = WanTransformer3DModel(num_attention_heads=1, text_dim=16, freq_dim=32, ffn_dim=64, num_layers=1)
+    gates = {
+        "blocks.0.to_gate_compress.weight": torch.randn(128, 128),
+        "blocks.0.to_gate_compress.bias": torch.randn(128),
+    }
+    (folder := Path("path/to/FastWan/transformer")).mkdir(parents=True)
+    save_file(gates, folder / "diffusion_pytorch_model.safetensors")
+    x = yield {"pipeline": SimpleNamespace(transformer=model)}
+    yield all(torch.equal(x.gates[name], gates[name]) for name in gates)
+
+
+def fastvideo_page():
+    yield {}
+    yield __import__("fastvideo_kernel").video_sparse_attn.__module__.startswith("attn_vsa")
+
+
+def selection_page():
+    x = yield {}
+    yield x.use_flash and str(x.version) == "2.8.3"
+
+
+def plugins_page():
+    x, (q, k, v) = (yield {}), normal(3, 1, 20, 2, 64)
+    yield is_close(x.forward(q, k, v, None, False, -1, -1, 0.125, False)[0], attention(q, k, v, backend="reference"))
+
+
+def readme_page():
+    x = yield {}
+    yield x.out.isfinite().all()
+
+
+if __name__ == "__main__":
+    for page in sys.argv[1:]:
+        torch.manual_seed(0)
+        inputs = globals()[f"{Path(page).stem.lower().replace('-', '_')}_page"]()
+        names = next(inputs)
+        # The last block of plugins.md is a test, which needs the plugin installed, as in test_packaging.py.
+        for block in blocks(page, "python")[: -1 if page.endswith("plugins.md") else None]:
+            exec(compile(block, page, "exec"), names)
+        print(page, "is right:", bool(inputs.send(SimpleNamespace(**names))))
