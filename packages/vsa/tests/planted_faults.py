@@ -12,7 +12,7 @@ FAULTS = {
     "no-wait-for-grad-scores": (_OURS + "gradients.cuh", "tcgen05::wait(shared_.grad_scores_ready, parity_);", ""),
     "no-wait-for-sums": (_OURS + "lane.cuh", "wait(shared_.sums_ready, parity);", ""),
     "no-wait-for-stores": (_SHARED, "tcgen05.wait::st.sync.aligned;", ""),
-    "no-wait-for-loads": (_SHARED, "tcgen05.wait::ld.sync.aligned;", ""),
+    "no-wait-for-loads": (_SHARED, "[%32]; tcgen05.wait::ld.sync.aligned;", "[%32];"),
     "too-many-arrivals": (_OURS + "memory.cuh", " weights_ready.init(kMathThreads)", " weights_ready.init(kThreads)"),
     "too-few-arrivals": (_OURS + "memory.cuh", "grad_scores_ready.init(kMathThreads)", "grad_scores_ready.init(128)"),
     "wrong-descriptor": (_OURS + "memory.cuh", "kTile * 2 * kPanel);", "kTile * kPanel);"),
