@@ -40,10 +40,11 @@ def run_examples(pages, folder, **settings):
     assert [page for page in pages if f"{page} is right: True" not in result.stdout] == []
 
 
-@pytest.mark.parametrize("page", [page for page in WITH_PYTHON if page not in ONLY_ON_A_GPU])
-def test_python_examples(page, tmp_path):
-    pytest.importorskip(NEEDS.get(page, "torch"))
-    run_examples([page], tmp_path, CUDA_VISIBLE_DEVICES="")
+@pytest.mark.parametrize("library", ["torch", "diffusers", "transformers"])
+def test_python_examples(library, tmp_path):
+    pytest.importorskip(library)
+    pages = [page for page in WITH_PYTHON if page not in ONLY_ON_A_GPU and NEEDS.get(page, "torch") == library]
+    run_examples(pages, tmp_path, CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.gpu
