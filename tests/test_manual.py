@@ -6,13 +6,8 @@ import sys
 
 import pytest
 from compiled import with_helpers
-from manual_inputs import ROOT, blocks
+from manual_inputs import PAGES, ROOT, blocks
 
-PAGES = sorted(
-    str(page.relative_to(ROOT))
-    for pattern in ("README.md", "docs/*.md", "packages/*/README.md")
-    for page in ROOT.glob(pattern)
-)
 WITH_PYTHON = [page for page in PAGES if blocks(page, "python")]
 ONLY_ON_A_GPU = ("docs/layer.md", "docs/stages.md")
 NEEDS = {"docs/diffusers.md": "diffusers", "docs/masks.md": "transformers", "docs/transformers.md": "transformers"}
@@ -38,6 +33,9 @@ def run_examples(pages, folder, **settings):
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     assert [page for page in pages if f"{page} is right: True" not in result.stdout] == []
+    # A README's example ends by explaining its call.
+    for page, printed in zip(pages, result.stdout.split(" is right: True"), strict=False):
+        assert not page.endswith("README.md") or "reference" in printed, page
 
 
 @pytest.mark.parametrize("library", ["torch", "diffusers", "transformers"])

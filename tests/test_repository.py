@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from manual_inputs import PAGES
 
 import support_table
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
 
 
 def test_the_support_table_is_current():
@@ -29,7 +29,8 @@ def test_the_manual_shows_the_whole_example_plugin_in_under_40_lines():
 
 
 def test_links_lead_somewhere():
-    links = [(page, target) for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    pages = [ROOT / page for page in PAGES]
+    links = [(page, target) for page in pages for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
 

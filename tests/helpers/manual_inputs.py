@@ -14,6 +14,11 @@ from attn_sparse_mla_v4.layer.checkpoint import random_checkpoint
 from attn_sparse_mla_v4.stages.quantized import by_block
 
 ROOT, DEVICE = Path(__file__).resolve().parents[2], torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PAGES = sorted(
+    str(page.relative_to(ROOT))
+    for pattern in ("README.md", "docs/*.md", "packages/*/README.md")
+    for page in ROOT.glob(pattern)
+)
 
 
 def blocks(page, language):
