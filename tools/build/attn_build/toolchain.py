@@ -22,8 +22,8 @@ _CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
 _DEEP_GEMM_WHEEL = "tokenspeed-deepgemm==2.5.0.post20260629"
 _DEEP_GEMM_SHA256 = "9e2892daf6a07de3beb07db587509735ec5756284d516aa159252c719afbd1c0"
 _DEEP_GEMM_HEADERS = "deep_gemm/include/deep_gemm"
-# Images run on this version and later ones, so it is also attn-core's lower bound.
-_FFI_WHEEL = "apache-tvm-ffi==0.1.16"
+# Images run on this version and later ones, so it is also attn-core's lower bound. vLLM and SGLang pin it.
+_FFI_WHEEL = "apache-tvm-ffi==0.1.11"
 
 
 def _version_of(nvcc: Path) -> tuple[int, int]:

@@ -119,3 +119,30 @@ def forward_op(name: str, *, backward: Backward) -> Callable[[Forward], Forward]
         return call
 
     return decorate
+
+
+class _Undifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, what: str, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.what, ctx.shapes = what, [(x.shape, x.dtype) for x in inputs]
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refusal = _refusal(grad, ctx.what)
+        return None, None, *(refusal.to(dtype).expand(shape) for shape, dtype in ctx.shapes)
+
+
+def _refuse(grad: Tensor, what: str) -> Tensor:
+    raise RuntimeError(f"{what} has no backward; detach its result, or call it under torch.no_grad()")
+
+
+# An op, so that a compiled graph raises when its backward runs, and not when that is traced.
+_refusal = define_op("attn_core::refuse_backward", _refuse, lambda grad, _: grad.new_empty(()))
+
+
+def without_backward(what: str, result: Tensor, *inputs: Tensor) -> Tensor:
+    """`result`, which depends on `inputs`. A backward through it raises, where it would lose their gradients."""
+    if not torch.is_grad_enabled() or not (learnable := [x for x in inputs if x.requires_grad]):
+        return result
+    return _Undifferentiable.apply(what, result.detach(), *learnable)

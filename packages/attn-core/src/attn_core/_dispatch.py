@@ -43,6 +43,7 @@ class _Rehearsed(BaseException):
 _scope = _Scope()
 _chosen: dict[tuple[object, ...], str] = {}
 _names: dict[str, str] = {}
+_pins: dict[tuple[object, ...], str] = {}
 _plans: dict[tuple[object, ...], Any] = {}
 _loaded = types.ModuleType(f"{__name__}.loaded")  # a module, whose attributes torch.compile reads afresh
 
@@ -76,6 +77,17 @@ def _choose(*description: Any) -> str:
 _choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def _lasting_pin(call: tuple[object, ...], pinned: str | None) -> str | None:
+    """Checkpointing repeats a call during the backward, outside its `use_backend`. It must draw the same numbers."""
+    if torch._C._current_graph_task_id() != -1:
+        return pinned or _pins.get(call)
+    if pinned is None:
+        _pins.pop(call, None)
+    else:
+        _pins[call] = pinned
+    return pinned
+
+
 def resolve(
     op: str,
     tensors: tuple[torch.Tensor, ...],
@@ -92,8 +104,11 @@ def resolve(
     if torch.is_grad_enabled():
         for tensor in tensors:
             needs_grad = needs_grad or tensor.requires_grad
+    pinned = scope.pinned
+    if "dropout" in features and not torch.compiler.is_compiling():
+        pinned = _lasting_pin((first.device, first.dtype, details[:8]), pinned)
     attribute = _choose(
-        op, first.device, first.dtype, dims, features, needs_grad, details, backend, scope.pinned, scope.explaining
+        op, first.device, first.dtype, dims, features, needs_grad, details, backend, pinned, scope.explaining
     )
     if scope.rehearsing:
         raise _Rehearsed(_names[attribute])

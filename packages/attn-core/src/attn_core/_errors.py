@@ -12,6 +12,10 @@ class UnsupportedError(ValueError):
     __module__ = "attn_core"
 
 
+class UnimplementedError(ValueError):
+    """A drop-in got a call that the library which it stands in for may take, but which it does not implement."""
+
+
 class BackendWarning(UserWarning):
     """Something installed is broken, or a slower backend serves than could."""
 

@@ -8,6 +8,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from attn_core import _stand_in
 from attn_core._errors import one_of
 
 Versions = Mapping[str, Version]
@@ -36,7 +37,10 @@ class Library:
         """Read from metadata. An import proves nothing, as distributions can share a folder."""
         for name in (self.name, *self.also):
             try:
-                return Version(self.bundled() if self.bundled else metadata.version(name) or "")
+                if self.bundled:
+                    return Version(self.bundled())
+                if (found := metadata.distribution(name)).read_text("INSTALLER") != _stand_in.INSTALLER:
+                    return Version(found.version or "")
             except metadata.PackageNotFoundError:
                 continue
             except InvalidVersion:

@@ -170,6 +170,10 @@ def explain_call(
     nothing is imported, and the answer does not depend on this machine.
     """
     versions = registry().versions if assumed is None else assumed
+    if pinned is None and call.details and call.details.dropout:
+        # Each backend draws its own numbers, and checkpointing repeats a call with gradients that had none.
+        learns_bias = bool({"sink", "alibi"} & set(call.features))
+        call = replace(call, needs_grad=True, details=call.details._replace(learns_bias=learns_bias))
     candidates, is_open = {}, True
     for each in _ranked(call, versions):
         candidate = assess(each, call, versions, pinned=each.name == pinned)

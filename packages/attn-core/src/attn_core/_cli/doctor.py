@@ -6,7 +6,7 @@ from importlib import metadata
 import torch
 import typer
 
-from attn_core import _device, _images, _resolution, _settings, _verified
+from attn_core import _device, _images, _resolution, _settings, _stand_in, _verified
 from attn_core._cli.output import say, show_table
 from attn_core._declarations import Implementation
 from attn_core._device import Device
@@ -96,7 +96,7 @@ def _backends(devices: list[Device]) -> list[str]:
 
 
 def _settings_and_cache() -> list[str]:
-    problems = []
+    problems = _stand_in.switch_problems()
     for name in ("ATTN_AOT_ONLY", "ATTN_CHECK"):
         try:
             _settings.switch(name)

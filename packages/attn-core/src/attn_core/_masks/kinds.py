@@ -47,7 +47,7 @@ Plain = Tensor | Slices | Intervals | BlockLists
 
 @dataclass(frozen=True)
 class Prepared:
-    """A mask with a backend's plan for it. Other backends take only the mask, whose tensors must not change."""
+    """A mask with a backend's plan for it. Other backends take only the mask."""
 
     mask: Plain
     plan: object

@@ -30,7 +30,8 @@ class Sequences:
     """[B, M]. k and v are then [pages, P, Hkv, D], and key j is row j % P of page `page_table[b, j // P]`. A page out
     of range is ignored."""
     longest: int | None = None
-    """A promise that no sequence has more queries or keys. It saves some backends from launching idle blocks."""
+    """A promise that no sequence has more queries or keys. It saves some backends from launching idle blocks, and
+    there the rows of a longer sequence are NaN."""
 
 
 def layout_of(sequences: Sequences | None) -> str:
