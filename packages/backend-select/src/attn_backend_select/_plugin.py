@@ -58,7 +58,7 @@ IMPLEMENTATIONS = (
         name="flash-attn-4",
         op="attention",
         forward=f"{_ADAPTERS}.flash_attn_4:forward",
-        library=Library(name="flash-attn-4", versions=">=4.0.0b4,<5"),
+        library=Library(name="flash-attn-4", versions=">=4.0.0b5,<5"),
         supports=_flash("value_dim", "softcap"),
         rules=rules.flash_attn_4,
         compiles=True,
@@ -145,6 +145,7 @@ IMPLEMENTATIONS = (
             devices=("cuda",), dtypes=(torch.bfloat16,), dims={"d_qk": (512, 576)}, features=("fp8_cache", "extra_pool")
         ),
         rules=rules.flashmla,
+        confirm=f"{_ADAPTERS}.flashmla:lacks_kernels",
         priority=20,
         evidence=_RUN_ON_HOPPER,
     ),

@@ -114,6 +114,8 @@ def flash_attn_4_widths(device: Device, version: Version, width: int, value_widt
     if device.tensor_cores == "tcgen05":
         if widest > 128 and (width, value_width) not in ((192, 128), (256, 256)):
             yield f"head dims are {width} and {value_width}; above 128 it takes 192 with 128, or 256 with 256"
+        if (width, value_width) == (256, 256) and version <= Version("4.0.0b10"):
+            yield f"flash-attn-4 version {version} is out of range for head_dim 256 on {device.arch}; takes >4.0.0b10"
         if min(width, value_width) < 32 and version <= Version("4.0.0b14"):
             yield f"flash-attn-4 version {version} is out of range for a head_dim below 32; takes >4.0.0b14"
     elif device.tensor_cores == "mma.sync":
@@ -128,7 +130,8 @@ def flash_attn_4_widths(device: Device, version: Version, width: int, value_widt
 def flash_attn_4(call: Call, versions: Versions) -> Reasons:
     details, device, used, widths = details_of(call), call.device, set(call.features), widths_of(call)
     yield from _flash_family(call, max(widths))
-    yield from flash_attn_4_widths(device, versions["flash-attn-4"], *(size + -size % 8 for size in widths))
+    version = versions["flash-attn-4"]
+    yield from flash_attn_4_widths(device, version, *(size + -size % 8 for size in widths))
     is_wide = device.tensor_cores == "tcgen05" and min(widths) > 192
     if is_wide and (lacking := sorted(used & {"softcap", "window"})):
         yield f"does not implement {lacking[0]} at head_dim 256 on {device.arch}"
@@ -136,6 +139,8 @@ def flash_attn_4(call: Call, versions: Versions) -> Reasons:
         yield f"gradients are needed; has no backward on {device.arch}"
     elif call.needs_grad and device.tensor_cores == "mma.sync" and "softcap" in used:
         yield f"has no backward with softcap on {device.arch}"
+    if call.needs_grad and device.tensor_cores == "mma.sync" and "window" in used and version <= Version("4.0.0b20"):
+        yield f"flash-attn-4 version {version} is out of range for a window's gradients on {device.arch}; takes >4.0.0b20"
     if call.needs_grad and details.deterministic and (device.tensor_cores == "mma.sync" or is_wide):
         yield f"has no deterministic backward for this on {device.arch}"
     if details.traced:

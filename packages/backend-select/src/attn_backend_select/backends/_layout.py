@@ -1,13 +1,84 @@
-"""The memory layout that the libraries' kernels load from."""
+"""The memory that the libraries' kernels can load from: aligned rows, at offsets that fit into 32 bits."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from attn_core._custom_ops import define_op
+
+MOST_ELEMENTS = 2**31 - 2**24  # with room for the libraries' own padding
+Results = tuple[Tensor, Tensor | None]
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+# The compiler would drop an ordinary copy that changes only the address.
+_opaque_copy = define_op("attn_backend_select::copy", _copy, _copy)
+torch.library.register_autograd(_opaque_copy, lambda _, grad: grad)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    step = 16 // x.element_size()
+    is_usable = x.stride(-1) == 1 and x.storage_offset() % step == 0
+    if not is_usable or any(stride == 0 or stride % step for stride in x.stride()[:-1]):
+        return False
+    return x.is_contiguous() or sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)) < MOST_ELEMENTS
+
+
+# Dynamo cannot read an offset, but the stage after it, which expands this op, can.
+torch.library.define("attn_backend_select::aligned", "(Tensor(a) x) -> Tensor(a)")
+torch.library.impl(
+    "attn_backend_select::aligned",
+    "CompositeImplicitAutograd",
+    lambda x: x.view_as(x) if _is_aligned(x) else _opaque_copy(x),
+)
+
 
 def aligned(x: Tensor) -> Tensor:
-    """x itself if its rows are distinct and start on 16-byte boundaries, else a copy."""
-    step = 16 // x.element_size()
-    is_usable = x.stride(-1) == 1 and (torch.compiler.is_compiling() or x.storage_offset() % step == 0)
-    for stride in x.stride()[:-1]:
-        is_usable = is_usable and stride > 0 and stride % step == 0
-    return x if is_usable else x.clone(memory_format=torch.contiguous_format)
+    """x itself if its rows are distinct, start on 16-byte boundaries and lie close enough together, else a copy."""
+    if torch.compiler.is_compiling():
+        return torch.ops.attn_backend_select.aligned(x)
+    return x if _is_aligned(x) else _copy(x)
+
+
+class _AlignedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor) -> Tensor:
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return aligned(grad.contiguous())
+
+
+def in_pieces(kernel: Callable[..., Results], q: Tensor, k: Tensor, v: Tensor, extra: Tensor | None = None) -> Results:
+    """`kernel(q, k, v, extra)` on aligned tensors, for few enough sequences and heads at a time.
+
+    q, k, v and the output are [B, S, H, D], and the lse is [B, H, S]. `extra` is [B or 1, H or 1, ...].
+    """
+    # Backward kernels pad the channels, and may give each query head its own dk and dv. A call without gradients is
+    # cut alike, so that dropout draws the same numbers when it is repeated with them.
+    (batch, queries, heads, width), kv_heads = q.shape, k.shape[2]
+    size = batch * heads * torch.sym_max(queries, k.shape[1]) * ((max(width, v.shape[3]) + 63) // 64 * 64)
+    if size < MOST_ELEMENTS:
+        out, lse = kernel(aligned(q), aligned(k), aligned(v), extra)
+        return _AlignedGradient.apply(out) if out.requires_grad else out, lse
+    if batch == heads == 1:
+        raise ValueError(
+            f"one head has {size} elements; other libraries' kernels take fewer than {MOST_ELEMENTS}, so split the call"
+        )
+
+    def halves(x: Tensor | None, axis: int, cut: int) -> tuple[Any, ...]:
+        return (x, x) if x is None or x.shape[axis] == 1 else x.tensor_split([cut], axis)
+
+    if batch > 1:
+        parts = [halves(x, 0, batch // 2) for x in (q, k, v, extra)]
+    else:
+        cut = kv_heads // 2 * (heads // kv_heads) or heads // 2
+        parts = [halves(q, 2, cut), halves(k, 2, kv_heads // 2), halves(v, 2, kv_heads // 2), halves(extra, 1, cut)]
+    outs, lses = zip(*(in_pieces(kernel, *half) for half in zip(*parts, strict=True)), strict=True)
+    return torch.cat(outs, 0 if batch > 1 else 2), None if lses[0] is None else torch.cat(lses, 0 if batch > 1 else 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attn_backend_select.backends import _layout
 from attn_core._custom_ops import backward_op, forward_op
 from attn_core._declarations import Call
 from attn_core._stand_in import original
@@ -34,13 +35,11 @@ class _Lists(NamedTuple):
     """[B, Sq, H]."""
 
 
-def _lists(q: Tensor, k: Tensor, indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None) -> _Lists:
+def _lists(q: Tensor, k: Tensor, indices: Tensor, block_lengths: Tensor | None) -> _Lists:
     blocks = -(-k.shape[1] // _BLOCK)
     lengths = (k.shape[1] - _BLOCK * torch.arange(blocks, dtype=torch.int32, device=k.device)).clamp(max=_BLOCK)
     lengths = lengths if block_lengths is None else lengths.minimum(block_lengths.clamp(min=0))
     is_used = (indices >= 0) & (indices < blocks) & (lengths[indices.clamp(0, blocks - 1)] > 0)
-    if counts is not None:
-        is_used &= torch.arange(indices.shape[3], device=k.device) < counts[..., None]
     used = is_used.sum(3, dtype=torch.int32)
     is_empty = (used == 0).repeat_interleave(_BLOCK, dim=2)[..., : q.shape[1]].mT
     indices = indices.where(is_used, blocks).sort().values
@@ -78,9 +77,9 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, lists: _Lists, gain: float, q_bl
 @backward_op("attn_backend_select::fastvideo_backward")
 def _backward(
     grad_out: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, indices: Tensor,
-    counts: Tensor | None, block_lengths: Tensor | None, block_size: int, scale: float,
+    block_lengths: Tensor | None, scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    lists, gain = _lists(q, k, indices, counts, block_lengths), scale * q.shape[3] ** 0.5
+    lists, gain = _lists(q, k, indices, block_lengths), scale * q.shape[3] ** 0.5
     # Its inverted lists have a place for each query block, which lists that repeat a block could overflow.
     listed = lists.indices[0].flatten(1).long()
     columns = listed.new_zeros(len(listed), len(lists.lengths)).scatter_add_(1, listed, torch.ones_like(listed))
@@ -95,12 +94,25 @@ def _backward(
 
 
 @forward_op("attn_backend_select::fastvideo", backward=_backward)
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None,
-    block_size: int, scale: float, with_lse: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    lists, root = _lists(q, k, indices, counts, block_lengths), q.shape[3] ** 0.5
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, block_lengths: Tensor | None, scale: float, with_lse: bool
+) -> tuple[Tensor, Tensor]:
+    lists, root = _lists(q, k, indices, block_lengths), q.shape[3] ** 0.5
     with torch.no_grad():
         out, lse = _from_indices(*_arguments(q, k, v, lists, scale * root, indices.shape[2]))
     lse = lse[..., 0] / -root if lse.ndim == 4 else lse * math.log(2)  # of its CUDA kernel, or of Triton
     return _unblocked(out, q).contiguous(), _unblocked(lse, q).where(~lists.is_empty, -torch.inf).contiguous()
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None, block_lengths: Tensor | None,
+    block_size: int, scale: float, with_lse: bool,
+) -> _layout.Results:  # fmt: skip
+    def piece(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> _layout.Results:
+        out, lse = _forward(q, k, v, indices, block_lengths, scale, with_lse)
+        return out, lse.mT
+
+    if counts is not None:
+        indices = indices.where(torch.arange(indices.shape[3], device=k.device) < counts[..., None], -1)
+    out, lse = _layout.in_pieces(piece, q, k, v, indices)
+    return out, None if lse is None else lse.mT.contiguous()

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_backend_select.backends._flash_family import Packing, Results, Window, attend
+from attn_backend_select.backends._flash_family import Packing, Window, attend
+from attn_backend_select.backends._layout import Results
 from attn_core import Sequences
 from attn_core._stand_in import original
 
@@ -19,17 +20,17 @@ def forward(
     alibi_slopes: Tensor | None = None, dropout: float = 0.0,
 ) -> Results:  # fmt: skip
     def kernel(
-        q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, causal: bool, window: Window, with_lse: bool
-    ) -> Results:
+        q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, packing: Packing | None, causal: bool, window: Window,
+        with_lse: bool,
+    ) -> Results:  # fmt: skip
         options: dict[str, Any] = {"dropout_p": dropout, "softmax_scale": scale, "causal": causal}
         # Only those in use, since older releases lack some.
         if max(window) >= 0:
             options["window_size"] = window
         if softcap is not None:
             options["softcap"] = softcap
-        if alibi_slopes is not None:
-            added = 0 if packing is None else len(packing.q_offsets) - 1 - len(alibi_slopes)
-            options["alibi_slopes"] = torch.nn.functional.pad(alibi_slopes, (0, 0, 0, added)).contiguous()
+        if slopes is not None:
+            options["alibi_slopes"] = slopes.contiguous()
         if torch.are_deterministic_algorithms_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             options["deterministic"] = True
         result = (_dense if packing is None else _packed)(
@@ -37,4 +38,4 @@ def forward(
         )
         return (result[0], result[1]) if with_lse else (result, None)
 
-    return attend(kernel, q, k, v, causal, left, right, with_lse, sequences, sink)
+    return attend(kernel, q, k, v, causal, left, right, with_lse, sequences, sink, slopes=alibi_slopes)

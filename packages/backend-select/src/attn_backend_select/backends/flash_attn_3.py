@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from attn_backend_select.backends._flash_family import Packing, Results, Window, attend
+from attn_backend_select.backends._flash_family import Packing, Window, attend
+from attn_backend_select.backends._layout import Results
 from attn_backend_select.rules import details_of, widths_of
 from attn_core import Sequences
 from attn_core._declarations import Call
@@ -49,8 +50,9 @@ def forward(
     *, sequences: Sequences | None = None, sink: Tensor | None = None, softcap: float = 0.0,
 ) -> Results:  # fmt: skip
     def kernel(
-        q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, causal: bool, window: Window, with_lse: bool
-    ) -> Results:
+        q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, packing: Packing | None, causal: bool, window: Window,
+        with_lse: bool,
+    ) -> Results:  # fmt: skip
         is_training = q.requires_grad or k.requires_grad or v.requires_grad
         # With 0 splits it cuts the keys of a few queries among the SMs, but cannot be traced.
         splits = 1 if is_training or torch.compiler.is_compiling() or "SPLIT" in _LEFT_OUT else 0

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attn_backend_select.backends._flash_family import Packing, Results, Window, attend
+from attn_backend_select.backends._flash_family import Packing, Window, attend
+from attn_backend_select.backends._layout import Results
 from attn_core import Sequences
 from attn_core._stand_in import original
 
@@ -16,8 +17,9 @@ def forward(
     *, sequences: Sequences | None = None, softcap: float = 0.0, sink: Tensor | None = None,
 ) -> Results:  # fmt: skip
     def kernel(
-        q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, causal: bool, window: Window, with_lse: bool
-    ) -> Results:
+        q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, packing: Packing | None, causal: bool, window: Window,
+        with_lse: bool,
+    ) -> Results:  # fmt: skip
         # To FlashAttention-4, a side of -1 is a bound like any other.
         sides = tuple(None if side < 0 else side for side in window)
         out, lse = (_dense if packing is None else _packed)(

@@ -1,9 +1,15 @@
 """FlashMLA's sparse kernels, which take 64 or 128 heads and lists of whole tiles."""
 
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attn_backend_select.backends import _layout
+from attn_core._declarations import Call
 from attn_core._ops.sparse_mla import layouts, reference
 from attn_core._ops.sparse_mla.call import MlaCall, mla_op
 from attn_core._ops.sparse_mla.options import VALUE_DIM
@@ -13,8 +19,15 @@ _prefill, _decode, _metadata = (
     original("flash_mla", name) for name in ("flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata")
 )
 _TILE, _MOST_HEADS, _MOST_GATHERED = 128, 128, 2**27
+_BY_QUERY, _LENGTHS = ("q", "indices", "extra_indices", "out", "lse", "max_logits"), ("lengths", "extra_lengths")
 
 Results = tuple[Tensor, ...]
+
+
+def lacks_kernels(_call: Call) -> Iterator[str]:
+    """Every release calls itself 1.0.0. The one that dropped these kernels is the one that gained this argument."""
+    if "enable_batch_invariant" in inspect.signature(_decode).parameters:
+        yield "is the release of 2026-09-30 or a later one, without Hopper kernels or the caches of V3.2 and V4.0"
 
 
 def _slots(indices: Tensor, is_valid: Tensor) -> Tensor:
@@ -65,8 +78,7 @@ def _attend(call: MlaCall, q: Tensor, sink: Tensor | None) -> Results:
     return out, lse, top
 
 
-@mla_op("attn_backend_select::flashmla")
-def forward(call: MlaCall) -> None:
+def _run(call: MlaCall) -> None:
     for heads in (slice(start, start + _MOST_HEADS) for start in range(0, call.q.shape[1], _MOST_HEADS)):
         q = call.q[:, heads]
         count, added = q.shape[1], -q.shape[1] % 64
@@ -77,3 +89,12 @@ def forward(call: MlaCall) -> None:
         for destination, x in zip((call.lse, call.max_logits), statistics, strict=False):
             if destination is not None:  # a query that sees nothing has an lse of +inf
                 destination[:, heads] = x[:, :count].where(x[:, :count] < torch.inf, -torch.inf)
+
+
+@mla_op("attn_backend_select::flashmla")
+def forward(call: MlaCall) -> None:
+    step = _layout.MOST_ELEMENTS // (_MOST_HEADS * call.q.shape[2])
+    lengths: dict[str, Any] = {name: x.flatten() for name in _LENGTHS if (x := getattr(call, name)) is not None}
+    by_query = lengths | {name: x for name in _BY_QUERY if (x := getattr(call, name)) is not None}
+    for start in range(0, len(call.q), step):
+        _run(call._replace(**{name: x[start : start + step] for name, x in by_query.items()}))

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad
 
-from attn_backend_select.backends._flash_family import Packing, Results, Window, attend
-from attn_backend_select.backends._layout import aligned
+from attn_backend_select.backends._flash_family import Packing, Window, attend
+from attn_backend_select.backends._layout import Results, in_pieces
 from attn_backend_select.rules import details_of, widths_of
 from attn_core import Sequences
 from attn_core._declarations import Call
@@ -21,7 +22,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float, float, bo
 """Takes q, k and v with the heads first, a bias, top-left causal, the scale, dropout and whether the lse is needed."""
 
 _aten = torch.ops.aten
-_BIAS_ALIGNMENT = 16
+_BIAS_ALIGNMENT, _CUDNN_TILE = 16, 128
 
 
 def flash(
@@ -29,8 +30,9 @@ def flash(
     *, sequences: Sequences | None = None, sink: Tensor | None = None, dropout: float = 0.0,
 ) -> Results:  # fmt: skip
     def kernel(
-        q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, causal: bool, window: Window, with_lse: bool
-    ) -> Results:
+        q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, packing: Packing | None, causal: bool, window: Window,
+        with_lse: bool,
+    ) -> Results:  # fmt: skip
         # Unlike SDPA's, this op's causal is bottom-right.
         out, lse, *_ = _aten._flash_attention_forward(
             q, k, v, *(packing or (None, None, q.shape[1], k.shape[1])), dropout, causal, False, scale=scale,
@@ -65,10 +67,12 @@ def _masking(kernel: Kernel) -> Callable[..., Results]:
             q, k, v, is_visible = seen[:4]
             bias, sees_any = (None, None) if is_visible is None else _bias(seen, is_visible)
         needs_lse = with_lse or q.requires_grad or k.requires_grad or v.requires_grad
-        q, k, v = (aligned(x).transpose(1, 2) for x in (q, k, v))
-        out, lse = kernel(q, k, v, bias, is_causal, scale, dropout, needs_lse)
 
-        out = out.transpose(1, 2)
+        def piece(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Results:
+            out, lse = kernel(*(x.transpose(1, 2) for x in (q, k, v)), bias, is_causal, scale, dropout, needs_lse)
+            return out.transpose(1, 2), lse
+
+        out, lse = in_pieces(piece, q, k, v, bias)
         out = out if sees_any is None else out.where(sees_any.transpose(1, 2), 0)
         if lse is None or not with_lse:
             return out.reshape(*shape, -1).contiguous(), None
@@ -82,6 +86,12 @@ def _masking(kernel: Kernel) -> Callable[..., Results]:
 def cudnn(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, dropout: float, needs_lse: bool
 ) -> Results:
+    if (needs_lse or dropout) and not is_causal and k.shape[2] % _CUDNN_TILE == _CUDNN_TILE // 2:
+        # Its backward does not mask a last tile that is half full. The missing keys then weigh exp(-lse), which
+        # overflows if all scores are low. So they are supplied, and hidden.
+        bias = q.new_zeros(1, 1, 1, k.shape[2]) if bias is None else bias
+        bias = pad(bias, (0, _CUDNN_TILE // 2), value=-torch.inf).expand(-1, -1, q.shape[2], -1)
+        k, v = (pad(x, (0, 0, 0, _CUDNN_TILE // 2)) for x in (k, v))
     out, lse, *_ = _aten._scaled_dot_product_cudnn_attention(q, k, v, bias, needs_lse, dropout, is_causal, scale=scale)
     return out, lse.reshape(q.shape[:3]) if needs_lse else None
 

@@ -3,18 +3,15 @@
 import enum
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from packaging.version import Version
 
 from attn_backend_select._plugin import CUDNN
 from attn_backend_select.compat.transformer_engine import _rules
-from attn_backend_select.compat.transformer_engine._params import AttentionParams, check, switch
+from attn_backend_select.compat.transformer_engine._corrections import corrected
+from attn_backend_select.compat.transformer_engine._params import AttentionParams, check, device_of, switch
 from attn_core import _device, _libraries
-from attn_core._device import Device
-
-Answer = tuple[bool, Version | None, bool, Any, bool, list[bool]]
+from attn_core._stand_in import beside
 
 _FLASH = (
     (_rules.FLASH_2, _rules.flash_2, "NVTE_FLASH_ATTN_V2"),
@@ -30,30 +27,21 @@ class FusedAttnBackend(enum.IntEnum):
     FP8 = 2
 
 
-def preferred(params: AttentionParams, device: Device, flash: Version | None, fused: Any, has_unfused: bool) -> Answer:
-    """Among the valid ones: a release of FlashAttention, a sub-backend of cuDNN, and plain PyTorch."""
-    has_flash, has_fused = flash is not None, fused is not None
-    flash_first = (device.capability or (0, 0)) < (9, 0) or _rules.fused_dropout_is_slow(params, device)
-    use_flash = has_flash and (flash_first or not has_fused)
-    use_fused = has_fused and not use_flash
-    use_unfused = has_unfused and not use_flash and not use_fused
-    return use_flash, flash, use_fused, fused, use_unfused, [has_flash, has_fused, has_unfused]
-
-
 def _switched_off(*names: str) -> list[str]:
     return [f"{name} is 0" for name in names if not switch(name)]
 
 
+@beside(corrected)
 def get_attention_backend(
     attention_params: AttentionParams, *, gpu: str | None = None, assume: Iterable[str] | None = None
-) -> Answer:
+) -> _rules.Answer:
     """`(use_flash, flash_version, use_fused, fused_sub_backend, use_unfused, [flash, fused, unfused] are valid)`.
 
     `gpu` and `assume` describe another machine, as in `attn explain`. With NVTE_DEBUG=1 and NVTE_DEBUG_LEVEL=2 the
     reasons are printed.
     """
     check(attention_params)
-    device = _device.query(_device.default_device()) if gpu is None else _device.describe(gpu)
+    device = device_of(attention_params) if gpu is None else _device.describe(gpu)
     given = [assume] if isinstance(assume, str) else assume
     versions = _libraries.installed(_LIBRARIES) if given is None else _libraries.assumed(_LIBRARIES, given)
     wants_same_bits = not switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO") or torch.are_deterministic_algorithms_enabled()
@@ -77,4 +65,4 @@ def get_attention_backend(
     best = next(filter(None, map(flash.get, _FLASH_ORDER.get(device.tensor_cores or "", (2, 4)))), None)
     kind = FusedAttnBackend.FP8 if problem.is_fp8 else FusedAttnBackend.F16_arbitrary_seqlen
     fused = None if reasons["FusedAttention"] else kind
-    return preferred(attention_params, device, best, fused, not reasons["UnfusedDotProductAttention"])
+    return _rules.preferred(attention_params, device, best, fused, not reasons["UnfusedDotProductAttention"])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from attn_core import _device
 from attn_core._errors import one_of
 from attn_core._ops import checks
 
@@ -61,11 +62,23 @@ class AttentionParams:
     has_score_mod: bool = False
     has_score_mod_bprop: bool = False
     softcap: float = 0.0
+    nominal_dtype: torch.dtype | None = None
+    num_tokens_q: int = 0
+    num_tokens_kv: int = 0
+    cp_size_a2a: int = 1
+    softmax_scale: float = 1.0
+    device: torch.device | None = None
+    requires_backward: bool = True
 
 
 def formats_of(layout: str) -> list[str]:
     """Of q, and of k and v where they are apart: "thd" for "t3hd", and so on."""
     return ["".join(filter(str.isalpha, part)) for part in layout.removeprefix("paged_kv_").split("_")]
+
+
+def device_of(params: AttentionParams) -> _device.Device:
+    place = torch.device(getattr(params, "device", None) or _device.default_device())
+    return _device.query(torch.empty(0, device=place).device if place.type == "cuda" and place.index is None else place)
 
 
 def check(params: AttentionParams) -> None:

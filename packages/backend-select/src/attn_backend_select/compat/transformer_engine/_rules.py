@@ -1,6 +1,8 @@
 """Why each of TransformerEngine's backends cannot serve a call. Each function is pure and yields reasons."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from packaging.version import Version
@@ -11,7 +13,9 @@ from attn_backend_select.rules import Reasons, is_before
 from attn_core._device import Device
 from attn_core._libraries import Library
 
-FLASH_2 = Library(name="flash-attn", versions=">=2.1.1,<2.8.4")
+Answer = tuple[bool, Version | None, bool, Any, bool, list[bool]]
+
+FLASH_2 = Library(name="flash-attn", versions=">=2.1.1,<2.8.5")
 FLASH_3 = Library(name="flash-attn-3")
 FLASH_4 = Library(name="flash-attn-4")
 
@@ -36,6 +40,10 @@ class Problem:
         return left != -1 or right not in (-1, 0)
 
     @property
+    def needs_backward(self) -> bool:
+        return getattr(self.params, "requires_backward", True)
+
+    @property
     def is_fp8(self) -> bool:
         recipe = (self.params.fp8_meta or {}).get("recipe")
         return self.params.qkv_dtype == torch.float8_e4m3fn or bool(
@@ -45,6 +53,10 @@ class Problem:
 
 def is_packed(params: AttentionParams) -> bool:
     return "thd" in formats_of(params.qkv_layout)
+
+
+def _is_cross(params: AttentionParams) -> bool:
+    return params.max_seqlen_q != params.max_seqlen_kv
 
 
 def flash_2_head_dims(params: AttentionParams, device: Device, version: Version) -> Reasons:
@@ -76,6 +88,14 @@ def _accelerated(problem: Problem, oldest: tuple[int, int], takes_fp8: bool = Fa
         FP8_here=problem.is_fp8 and not takes_fp8,
         an_arbitrary_mask=params.attn_mask_type == "arbitrary",
     )
+    if params.context_parallel:
+        mask, bias = params.attn_mask_type, params.core_attention_bias_type
+        yield from _refuse(
+            context_parallelism_with_a_KV_cache=params.inference_params is not None,
+            context_parallelism_with_a_bottom_right_mask="bottom_right" in mask,
+            context_parallelism_with_causal_cross_attention="causal" in mask and _is_cross(params),
+            context_parallelism_with_this_bias=bias != "no_bias" and (bias != "post_scale_bias" or is_packed(params)),
+        )
 
 
 def _any_flash(problem: Problem) -> Reasons:
@@ -86,8 +106,9 @@ def _any_flash(problem: Problem) -> Reasons:
     return _refuse(
         a_bias=bias not in ("no_bias", "alibi") or params.core_attention_bias_shape is not None,
         a_sink=params.softmax_type != "vanilla",
-        a_top_left_diagonal_with_unlike_lengths=is_top_left and params.max_seqlen_q != params.max_seqlen_kv,
+        a_top_left_diagonal_with_unlike_lengths=is_top_left and _is_cross(params),
         a_KV_cache_on_this_GPU=params.inference_params is not None and problem.capability[0] == 12,
+        context_parallelism_with_FP8=params.context_parallel and problem.is_fp8,
         return_max_logit=params.return_max_logit,
         a_score_mod=params.has_score_mod or params.has_score_mod_bprop,
     )
@@ -103,7 +124,7 @@ def flash_2(problem: Problem, version: Version) -> Reasons:
     yield from _refuse(
         gaps_between_sequences=is_packed(params) and params.pad_between_seqs,
         pages_that_are_no_multiple_of_256=cache is not None and page % 256,
-        softcap_with_dropout=softcap and params.attention_dropout,
+        softcap_with_dropout_in_training=softcap and params.attention_dropout and params.is_training,
         split_keys=params.num_splits != 1,
     )  # fmt: skip
     needs = {
@@ -134,7 +155,14 @@ def flash_3(problem: Problem, _version: Version) -> Reasons:
     yield from _refuse(
         these_head_dims=width > 256 or (width != value_width and not is_pair),
         a_deterministic_backward_this_wide=problem.deterministic and params.is_training and problem.width > 192,
+        softcap_here=getattr(params, "softcap", 0) and (params.context_parallel or problem.width > 256),
     )
+
+
+def _misaligns_dv(params: AttentionParams) -> bool:
+    """FlashAttention-4's backward on tcgen05 stores dv in pieces that it has sized for dk."""
+    of_k, of_v = (math.ceil(width / 16) * 8 for width in (params.head_dim_qk, params.head_dim_v))
+    return params.head_dim_qk >= 128 and bool(of_v % math.gcd(32, of_k))
 
 
 def flash_4(problem: Problem, version: Version) -> Reasons:
@@ -145,14 +173,19 @@ def flash_4(problem: Problem, version: Version) -> Reasons:
     yield from rules.flash_attn_4_widths(problem.device, version, params.head_dim_qk, params.head_dim_v)
     yield from _refuse(
         these_head_dims=problem.width > 256,
-        gaps_between_sequences=is_packed(params) and params.pad_between_seqs,
+        these_head_dims_in_training=kind == "tcgen05" and params.is_training and _misaligns_dv(params),
+        cross_attention_this_wide=is_wide and _is_cross(params),
         a_KV_cache=params.inference_params is not None,
-        context_parallelism=params.context_parallel,
+        this_context_parallelism=params.context_parallel and params.cp_comm_type not in ("p2p", "all_gather", "a2a"),
         softcap=getattr(params, "softcap", 0),
         a_window_this_wide=is_wide and problem.has_window,
         split_keys_on_this_GPU=params.num_splits != 1 and kind != "tcgen05",
-        a_deterministic_backward=problem.deterministic and params.is_training and (is_wide or kind == "mma.sync"),
+        a_deterministic_backward=problem.deterministic and problem.needs_backward and (is_wide or kind == "mma.sync"),
     )
+    gathers = params.context_parallel and params.cp_comm_type == "all_gather"
+    oldest = Version("4.0.0b33" if problem.needs_backward else "4.0.0b31")
+    if is_wide and is_packed(params) and (params.pad_between_seqs or gathers) and version < oldest:
+        yield f"flash-attn-4 version {version} is out of range for gaps between sequences this wide; takes >={oldest}"
 
 
 def _fused_takes_widths(problem: Problem, cudnn: Version) -> bool:
@@ -190,6 +223,14 @@ def fused(problem: Problem, cudnn: Version) -> Reasons:
         softcap=getattr(params, "softcap", 0),
         split_keys=params.num_splits != 1,
     )
+    if params.context_parallel:
+        exchange = params.cp_comm_type
+        yield from _refuse(
+            this_context_parallelism_with_a_sink=params.softmax_type != "vanilla" and exchange != "a2a",
+            this_context_parallelism_with_a_bias=params.core_attention_bias_type != "no_bias" and exchange != "p2p",
+            this_context_parallelism_with_a_window=problem.has_window and "p2p" in exchange,
+            an_exchange_of_an_odd_number_of_heads="a2a" in exchange and (params.num_heads | params.num_gqa_groups) % 2,
+        )
 
 
 def unfused(problem: Problem) -> Reasons:
@@ -201,3 +242,13 @@ def unfused(problem: Problem) -> Reasons:
         split_keys=params.num_splits != 1,
         a_score_mod=params.has_score_mod or params.has_score_mod_bprop,
     )
+
+
+def preferred(params: AttentionParams, device: Device, flash: Version | None, fused: Any, has_unfused: bool) -> Answer:
+    """Among the valid ones: a release of FlashAttention, a sub-backend of cuDNN, and plain PyTorch."""
+    has_flash, has_fused = flash is not None, fused is not None
+    flash_first = (device.capability or (0, 0)) < (9, 0) or fused_dropout_is_slow(params, device)
+    use_flash = has_flash and (flash_first or not has_fused)
+    use_fused = has_fused and not use_flash
+    use_unfused = has_unfused and not use_flash and not use_fused
+    return use_flash, flash, use_fused, fused, use_unfused, [has_flash, has_fused, has_unfused]

@@ -4,18 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
-import torch
-
 from attn_backend_select.compat.transformer_engine import _rules
-from attn_backend_select.compat.transformer_engine._choice import preferred
-from attn_core import _device, _stand_in
+from attn_backend_select.compat.transformer_engine._params import device_of
 
-_PACKAGE = "transformer_engine.pytorch.attention.dot_product_attention"
 _WIDEST_UNLISTED = 192  # up to here, TransformerEngine does not consult its list of GPUs
 
 
@@ -33,7 +27,7 @@ def _without(*switches: str) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _corrected(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def corrected(_ours: object, theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(theirs)
     def get_attention_backend(attention_params: Any) -> Any:
         params, answer = attention_params, theirs(attention_params)
@@ -41,8 +35,7 @@ def _corrected(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
         has_flash, version = answer[5][0], answer[1]
         if not (is_wide or params.attention_dropout) or (has_flash and version.major != 2):
             return answer
-        place = getattr(params, "device", None) or _device.default_device()
-        device = _device.query(torch.empty(0, device=place).device)
+        device = device_of(params)
 
         if is_wide and not has_flash:  # would all its other rules let FlashAttention-2 serve?
             with _without("NVTE_FLASH_ATTN_V3", "NVTE_FLASH_ATTN_V4"):
@@ -55,27 +48,7 @@ def _corrected(theirs: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return answer
         with _without("NVTE_FLASH_ATTN"):
             _, _, _, fused, _, (_, has_fused, has_unfused) = theirs(params)
-        return preferred(params, device, version if is_valid else None, fused if has_fused else None, bool(has_unfused))
+        flash, fused = version if is_valid else None, fused if has_fused else None
+        return _rules.preferred(params, device, flash, fused, bool(has_unfused))
 
-    get_attention_backend.is_corrected = True  # type: ignore[attr-defined]
     return get_attention_backend
-
-
-def install() -> None:
-    """For this process. If TransformerEngine is absent, its module `utils` becomes importable as this one."""
-    ours, utils = sys.modules[__name__.rpartition(".")[0]], f"{_PACKAGE}.utils"
-    if _stand_in.real_module("transformer_engine") is None:
-        parts = utils.split(".")
-        for end in range(1, len(parts) + 1):
-            name = ".".join(parts[:end])
-            sys.modules[name] = ours if name == utils else ModuleType(name)
-            if end > 1:
-                setattr(sys.modules[name.rpartition(".")[0]], parts[end - 1], sys.modules[name])
-        return
-    if (theirs := _stand_in.real_module(utils)) is None or theirs is ours:
-        return
-    if not getattr(theirs.get_attention_backend, "is_corrected", False):
-        _stand_in.override(theirs, "get_attention_backend", _corrected(theirs.get_attention_backend))
-    # It remembers its last answer.
-    remembered = getattr(sys.modules.get(f"{_PACKAGE}.dot_product_attention"), "_attention_backends", {})
-    remembered["backend_selection_requires_update"] = True
