@@ -56,16 +56,12 @@ def forward(
     sink: Tensor | None = None, alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     given, where = mask if structure is None else structure, sequences or Sequences()
-    made = given.plan if isinstance(given, masks.Prepared) else None
-    plain = given.mask if isinstance(given, masks.Prepared) else given
-    if isinstance(made, plan.Plan) and made.made_for[:2] == (q.shape[1], k.shape[1]):
-        encoded, words, made_for = made
+    if made := plan.current_plan(given, q.shape[1], k.shape[1]):
+        encoded, words, made_for, _ = made
     else:
-        encoded, words, made_for = (
-            plan.Encoded() if plain is None else plan.encode(plain, q.shape[1], k.shape[1]),
-            None,
-            (0,),
-        )
+        plain = given.mask if isinstance(given, masks.Prepared) else given
+        encoded = plan.Encoded() if plain is None else plan.encode(plain, q.shape[1], k.shape[1])
+        words, made_for = None, (0,)
     sides = (_OPEN if side < 0 else min(side, _OPEN) for side in (left, 0 if causal else right))
     tensors = (None if x is None else x.detach() if x.requires_grad else x for x in (q, k, v, sink, alibi_slopes))
     *qkv, sink, alibi_slopes = tensors

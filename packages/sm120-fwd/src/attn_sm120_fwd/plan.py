@@ -29,6 +29,23 @@ class Plan(NamedTuple):
     encoded: Encoded
     words: Tensor
     made_for: tuple[int, ...]
+    versions: tuple[int, ...]
+    """Of the mask's tensors, which PyTorch raises at each write in place."""
+
+
+def _versions(mask: Plain) -> tuple[int, ...] | None:
+    """None where a write could go unnoticed: in inference tensors, and between the runs of a graph."""
+    if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+        return None
+    tensors = [mask] if isinstance(mask, Tensor) else [x for x in vars(mask).values() if isinstance(x, Tensor)]
+    return None if any(x.is_inference() for x in tensors) else tuple(x._version for x in tensors)
+
+
+def current_plan(mask: Mask | None, queries: int, keys: int) -> Plan | None:
+    """The plan that came with the mask, if it was made for these lengths and for what the mask now holds."""
+    if not isinstance(mask, masks.Prepared) or not isinstance(plan := mask.plan, Plan):
+        return None
+    return plan if _versions(mask.mask) == plan.versions and plan.made_for[:2] == (queries, keys) else None
 
 
 def encode(mask: Plain, queries: int, keys: int) -> Encoded:
@@ -68,7 +85,8 @@ def classify(table: Tensor, kind: int, block_queries: int, block_keys: int, key:
 def prepare_mask(mask: Mask, q: Tensor, k: Tensor) -> masks.Prepared:
     """Classes the mask's tiles once, for all `attention` calls with these shapes of q and k, such as a model's layers.
 
-    It does not wait for the device. With other shapes, or on another backend, the result acts as the plain mask.
+    It does not wait for the device. With other shapes, on another backend, or once the mask's tensors have been
+    written to, the result acts as the plain mask.
     """
     plain = mask.mask if isinstance(mask, masks.Prepared) else mask
     is_ours = False
@@ -79,8 +97,9 @@ def prepare_mask(mask: Mask, q: Tensor, k: Tensor) -> masks.Prepared:
         not is_ours
         or not q.numel()
         or not k.numel()
+        or (versions := _versions(plain)) is None
         or (encoded := encode(plain, q.shape[1], k.shape[1])).table is None
     ):
         return masks.Prepared(plain, None)
     key = key_of(q, k, cut_of(q, k, encoded.table, k.shape[1]))
-    return masks.Prepared(plain, Plan(encoded, on_own_device(classify, *encoded, key), key))
+    return masks.Prepared(plain, Plan(encoded, on_own_device(classify, *encoded, key), key, versions))

@@ -1,5 +1,6 @@
 """Video Sparse Attention, and the block-sparse kernels under it."""
 
-from attn_vsa._attention import video_sparse_attention
+import lazy_loader
 
-__all__ = ["video_sparse_attention"]
+# __init__.pyi lists the names. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

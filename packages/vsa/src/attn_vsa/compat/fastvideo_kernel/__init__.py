@@ -1,6 +1,6 @@
 """The Video Sparse Attention part of `fastvideo_kernel` 0.3. See docs/fastvideo.md."""
 
-from attn_core import _stand_in
+from attn_vsa._stand_ins import FASTVIDEO_KERNEL
 from attn_vsa.compat.fastvideo_kernel.block_sparse_attn import block_sparse_attn, block_sparse_attn_from_indices
 from attn_vsa.compat.fastvideo_kernel.block_sparse_attn_varlen import block_sparse_attn_varlen
 from attn_vsa.compat.fastvideo_kernel.ops import video_sparse_attn, video_sparse_attn_bshd
@@ -28,23 +28,10 @@ __all__ = [
     "video_sparse_attn_bshd",
 ]
 
-_SUBMODULES = (
-    "block_sparse_attn",
-    "block_sparse_attn_256",
-    "block_sparse_attn_bwd_sm100a",
-    "block_sparse_attn_sm100a",
-    "block_sparse_attn_varlen",
-    "ops",
-    "triton_kernels",
-    "triton_kernels.fused_compress_topk",
-    "triton_kernels.index",
-    "vsa_utils",
-)
-
 
 def install() -> None:
-    """Make `import fastvideo_kernel` give these functions in this process. Call it before importing FastVideo.
+    """Makes `import fastvideo_kernel` give these functions, here and in workers. Call it before importing FastVideo.
 
     If the real package is installed, its other functions keep working.
     """
-    _stand_in.install("fastvideo_kernel", __name__, _SUBMODULES)
+    FASTVIDEO_KERNEL.install()

@@ -5,9 +5,12 @@ from torch import Tensor
 
 from attn_core import block_sparse_attention, explain
 from attn_core._ops.block_sparse import BLOCK_SIZES
-from attn_vsa.compat.fastvideo_kernel._conventions import checked, fine_stage
+from attn_vsa.compat.fastvideo_kernel._conventions import checked, fine_stage, fine_stage_from_map
 
-__all__ = ["block_sparse_attn_sm100a", "is_supported"]
+__all__ = ["_HAS_VSA_SM100A", "block_sparse_attn_sm100a", "block_sparse_attn_sm100a_from_mask", "is_supported"]
+
+_HAS_VSA_SM100A = True
+"""FastVideo reads this to learn whether the functions below can be called."""
 
 
 def _block_size(x: Tensor, sizes: Tensor) -> int | None:
@@ -50,3 +53,11 @@ def block_sparse_attn_sm100a(
     block_size = implied_block_size(k, variable_block_sizes)
     out, lse = fine_stage(q, k, v, q2k_idx, q2k_num, variable_block_sizes, block_size, heads_first=True)
     return out, lse if need_lse else None
+
+
+def block_sparse_attn_sm100a_from_mask(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, None]:
+    """The same without the lse, for the non-zero entries of `block_map`, which is [B, H, Nq, Nk]."""
+    block_size = implied_block_size(k, variable_block_sizes)
+    return fine_stage_from_map(q, k, v, block_map, variable_block_sizes, block_size, heads_first=True)[0], None

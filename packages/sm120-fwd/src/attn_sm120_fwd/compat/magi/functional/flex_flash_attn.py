@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attn_core import attention, masks
+from attn_core import masks
+from attn_core._errors import UnimplementedError
 from attn_core._ops import checks
+from attn_core._stand_in import beside, or_theirs
+from attn_sm120_fwd.compat import _repeatable
 
 __all__ = ["ffa_fa4_func", "flex_flash_attn_func"]
 
@@ -19,12 +22,13 @@ class AttnForwardMeta:
 
 
 def _index_mask(indices: Tensor, q: Tensor, k: Tensor) -> masks.BlockLists:
+    """The indices are rows of k with its heads flattened: token t has head h in row `t * kv_heads + h`."""
     checks.check_tensor("index_attn_indices", indices, (torch.int32,), q.device)
-    if indices.shape[:-1] != (len(q), k.shape[1]):
+    if indices.ndim != 3 or indices.shape[:2].numel() != len(q) * k.shape[1] or k.shape[1] not in (1, indices.shape[1]):
         raise ValueError(
             f"index_attn_indices has shape {tuple(indices.shape)}; it takes [{len(q)}, {k.shape[1]}, topk]"
         )
-    return masks.BlockLists(indices.transpose(0, 1).repeat_interleave(q.shape[1] // k.shape[1], 0)[None], None, (1, 1))
+    return masks.BlockLists(indices.flatten(0, 1)[None, None], None, (1, 1))
 
 
 def _sink_logits(sink: Tensor, layout: str, q: Tensor) -> Tensor:
@@ -39,6 +43,7 @@ def _sink_logits(sink: Tensor, layout: str, q: Tensor) -> Tensor:
     return sink.float().logsumexp(-2)
 
 
+@beside(or_theirs)
 def flex_flash_attn_func(
     q: Tensor, k: Tensor, v: Tensor, q_ranges: Tensor | None = None, k_ranges: Tensor | None = None,
     attn_type_map: Tensor | None = None, *, index_attn_indices: Tensor | None = None, q_block_size: int = 1,
@@ -55,7 +60,7 @@ def flex_flash_attn_func(
         if x.ndim != 3:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; it takes [tokens, heads, head_dim]")
     if return_max_logits:
-        raise ValueError("return_max_logits is True; it takes only False here")
+        raise UnimplementedError("return_max_logits is True; it takes only False here")
     mask: masks.Slices | masks.BlockLists
     if index_attn_indices is not None and q_ranges is None and (q_block_size, k_block_size) == (1, 1):
         mask = _index_mask(index_attn_indices, q, k)
@@ -64,14 +69,22 @@ def flex_flash_attn_func(
     else:
         raise ValueError("the mask takes either q_ranges and k_ranges, or index_attn_indices with block sizes of 1")
     logits = None if sink is None else _sink_logits(sink, sink_layout, q)
-    by_row = logits if sink_layout == "ssh" else None
+    flattens_heads = index_attn_indices is not None and k.shape[1] > 1
+    by_row = logits if sink_layout == "ssh" or flattens_heads else None
     if by_row is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, by_row)):
-        raise ValueError("sink_layout is 'ssh', which gives no gradients; call it under torch.no_grad()")
+        raise UnimplementedError(
+            f"sink_layout is {sink_layout!r}{' with indices for several KV heads' * flattens_heads}, which gives no "
+            "gradients; call it under torch.no_grad()"
+        )
 
-    (out,), (lse,) = attention(
-        q[None], k[None], v[None], mask=mask, scale=softmax_scale, softcap=softcap or None,
-        sink=logits if by_row is None else None, return_lse=True,
-    )  # fmt: skip
+    options = {"mask": mask, "scale": softmax_scale, "softcap": softcap or None, "deterministic": deterministic}
+    shape = q.shape[:2]
+    if flattens_heads:
+        checks.check_qkv(q[None], k[None], v[None])
+        q, k, v = (x.unflatten(1, (k.shape[1], -1)).flatten(0, 1) for x in (q, k, v))
+    head_sink = logits if by_row is None else None
+    out, lse = _repeatable.attention(q[None], k[None], v[None], sink=head_sink, return_lse=True, **options)
+    out, lse = out.view(*shape, out.shape[3]), lse.view(shape)
     if by_row is not None:
         out, lse = (out * (lse - by_row).sigmoid().nan_to_num(0)[..., None]).to(out.dtype), lse.logaddexp(by_row)
     return out, AttnForwardMeta(lse)
@@ -82,6 +95,6 @@ def ffa_fa4_func(
     softmax_scale: float | None = None, softcap: float = 0.0, deterministic: bool = False, reuse_attn_arg: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, meta = flex_flash_attn_func(
-        q, k, v, q_ranges, k_ranges, attn_type_map, softmax_scale=softmax_scale, softcap=softcap
+        q, k, v, q_ranges, k_ranges, attn_type_map, softmax_scale=softmax_scale, softcap=softcap, deterministic=deterministic
     )
     return out, meta.lse

@@ -1,0 +1,3 @@
+from .plan import prepare_mask
+
+__all__ = ["prepare_mask"]

@@ -1,0 +1,3 @@
+from ._attention import video_sparse_attention
+
+__all__ = ["video_sparse_attention"]
