@@ -182,6 +182,10 @@ struct MathRole : Steps<Memory> {
       for (int i = part % 2 * 2; i < kCount; i += 4) {
         if (row < p.rows && corner.column + wgmma::column_of(i) < p.columns) {
           out[wgmma::column_of(i) / 2] = pack<Bf16>(total[part / 2][i], total[part / 2][i + 1]);
+          if constexpr (kScaling == Scaling::kNone) {
+            float2* unrounded = reinterpret_cast<float2*>(p.unrounded.at(row) + corner.column) + lane_id() % 4;
+            unrounded[wgmma::column_of(i) / 2] = {total[part / 2][i], total[part / 2][i + 1]};
+          }
         }
       }
     }

@@ -48,6 +48,7 @@ struct Product {
   CUtensorMap x, weight, out_map;
   Array<const uint32_t> x_scales, weight_scales;
   Array<Bf16> out;
+  Array<float> unrounded;  // a product without scales stores its results here as well
   Readiness readiness;
   int rows, columns, steps;  // a step takes 128 bytes of each row
   int tiles, row_tiles, band;  // tiles run down a band of so many row tiles, and then across

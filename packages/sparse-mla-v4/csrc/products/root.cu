@@ -17,7 +17,7 @@ enum Phase { kQuantized, kProjected, kCompressed, kStacked };
 struct Params {
   Stem stem;
   Product index;
-  Compressor<Bf16, kIndexDim> compressor;
+  Compressor<float, kIndexDim> compressor;
   Integers state_slots;
   Lane first, second;
   Phases phases;
@@ -37,7 +37,7 @@ __device__ void for_each_token(Lane lane, int tokens, Wanted is_wanted, Visit vi
   }
 }
 
-__device__ void write_index_keys(Lane lane, const Compressor<Bf16, kIndexDim>& compressor) {
+__device__ void write_index_keys(Lane lane, const Compressor<float, kIndexDim>& compressor) {
   __shared__ __align__(16) float rows[kMathWarps][kIndexDim];
   float* pooled = rows[threadIdx.x / 32];
   for_each_token(
@@ -78,15 +78,15 @@ __global__ void __launch_bounds__(LargeTile::kThreads, 1) v4_root(const __grid_c
 void root(Tensor x, Tensor weight, Tensor weight_scales, Tensor q_gain, Tensor kv_gain, Tensor positions,
           Tensor cos_sin, Tensor latent, Tensor latent_scales, Tensor keys, Tensor codes, Tensor scales, Tensor stacked,
           Tensor counters, double eps, int sms, Tensor unquantized, Tensor index_weight, Tensor index_rows,
-          Tensor state, Tensor ape, Tensor gain, Tensor block_table, Tensor cache, Tensor sequences, Tensor entry_slots,
-          Tensor state_slots, double index_eps, bool is_hadamard) {
+          Tensor unrounded_rows, Tensor state, Tensor ape, Tensor gain, Tensor block_table, Tensor cache,
+          Tensor sequences, Tensor entry_slots, Tensor state_slots, double index_eps, bool is_hadamard) {
   const Target target(x);
-  auto values = Array<const Bf16>::of(index_rows), gates = values;
+  auto values = Array<const float>::of(unrounded_rows), gates = values;
   gates.data += ape.size(1);
   Params params{Stem::of(x, weight, weight_scales, q_gain, kv_gain, positions, cos_sin, latent, latent_scales, keys,
                          codes, scales, stacked, eps),
                 Product::of<IndexTile>({x}, {index_weight}, index_rows),
-                {Projections<Bf16>::of(values, gates, positions, ape, state),
+                {Projections<float>::of(values, gates, positions, ape, state),
                  BlockTable::of(block_table, state.size(1)),
                  Integers(sequences),
                  Integers(entry_slots),
@@ -97,6 +97,7 @@ void root(Tensor x, Tensor weight, Tensor weight_scales, Tensor q_gain, Tensor k
                 {0, 0},
                 {data<uint32_t>(counters)}};
   params.stem.latent.unquantized = Array<Bf16>::of(unquantized);
+  params.index.unrounded = Array<float>::of(unrounded_rows);
   // The lanes take about equally long if a quarter of the SMs quantise.
   const int second = divide_up(params.index.tiles, divide_up(params.index.tiles, sms * 3 / 4));
   params.first = {0, sms - second}, params.second = {sms - second, second};

@@ -14,7 +14,7 @@ from attn_sparse_mla_v4._codecs import BY_ROW_BYTES, FP8_FLOOR
 from attn_sparse_mla_v4.bench.layer_workload import LayerWorkload
 from attn_sparse_mla_v4.bench.peers import prepared
 from attn_sparse_mla_v4.layer.config import CSA
-from attn_sparse_mla_v4.layer.steps import current_plan
+from attn_sparse_mla_v4.layer.projections import linear_in_fp32
 from attn_sparse_mla_v4.stages.rows.transform import transformed
 
 Operand = tuple[Tensor, Tensor]
@@ -88,7 +88,7 @@ class Assembled:
     def __init__(self, workload: LayerWorkload, flash_mla: Any, deep_gemm: Any) -> None:
         self._workload, self._flash_mla, self._deep_gemm = workload, flash_mla, deep_gemm
         self._plan, self._weights, memory = (
-            current_plan(workload.state),
+            workload.state._current().plan,
             workload.layer._weights(),
             workload.state._memory,
         )
@@ -129,7 +129,7 @@ class Assembled:
         stacked = self._product(run[operand](x), "wq_a_and_wkv")
         latent, keys = run[_stem](stacked, weights.q_gain, weights.kv_gain, *rotation)
         run[_write](*self._places[0], keys, self._layer.window.cache.shape[3])
-        dense = self._workload.layer._linear("dense", x).split(
+        dense = linear_in_fp32(x, self._workload.layer.get_buffer("dense")).split(
             [4 * config.head_dim, 4 * config.index_dim, config.index_heads], 1
         )
         for number, (tail, entries) in enumerate(self._layer.compressed):

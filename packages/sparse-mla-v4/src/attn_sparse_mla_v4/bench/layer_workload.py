@@ -47,10 +47,7 @@ class _Recorder(TorchDispatchMode):
 
 
 class LayerWorkload:
-    """Each chunk is the tokens that its sequence has already, and its new ones.
-
-    The step can be repeated if each chunk has one token or starts its sequence.
-    """
+    """Each chunk is the tokens that its sequence has already, and its new ones."""
 
     def __init__(self, config: V4Config, chunks: Sequence[tuple[int, int]], device: torch.device) -> None:
         self.config = config = replace(config, ratios=(CSA,))

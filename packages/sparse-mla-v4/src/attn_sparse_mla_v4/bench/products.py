@@ -18,7 +18,7 @@ from attn_sparse_mla_v4.bench.common import beside_deep_gemm, captured, on_a_gpu
 from attn_sparse_mla_v4.bench.layer_workload import LayerWorkload
 from attn_sparse_mla_v4.bench.workloads import Shape, Workload
 from attn_sparse_mla_v4.layer.config import CSA
-from attn_sparse_mla_v4.layer.steps import current_plan
+from attn_sparse_mla_v4.layer.projections import linear_in_fp32
 from attn_sparse_mla_v4.stages.quantized import by_block
 
 # The rows and columns of each weight.
@@ -65,7 +65,7 @@ class Stems:
     """The frontend and ROOT, each fused and as its stages."""
 
     def __init__(self, workload: LayerWorkload) -> None:
-        layer, memory, self._plan = workload.layer, workload.state._memory, current_plan(workload.state)
+        layer, memory, self._plan = workload.layer, workload.state._memory, workload.state._current().plan
         self._x, self._weights = workload.x, layer._weights()
         self._stacked, self._wq_b = layer._quantized("wq_a_and_wkv"), layer._quantized("wq_b")
         self._index_weight = layer.get_buffer("dense")[4 * workload.config.head_dim :]
@@ -96,15 +96,16 @@ class Stems:
 
     def root(self) -> tuple[v4.Quantized, Tensor, Tensor, Tensor]:
         state_slots, entry_slots, _ = self._plan.compressions[CSA]
+        out: Any = None, None, None, self._x.new_empty(len(self._x), len(self._index_weight), dtype=torch.float32)
         return v4.root_fusion(
             self._x, self._stacked, self._index_weight, self.compressor, **self._shared, sequences=self._plan.sequences,
-            entry_slots=entry_slots, state_slots=state_slots,
+            entry_slots=entry_slots, state_slots=state_slots, out=out,
         )  # fmt: skip
 
     def unfused_root(self, rows: Tensor | None = None) -> tuple[v4.Quantized, Tensor, Tensor, Tensor]:
         unquantized = self._x.new_empty(len(self._x), len(self._weights.q_gain))
         latent, keys = self._stem(unquantized)
-        rows = self._x @ self._index_weight.T if rows is None else rows
+        rows = linear_in_fp32(self._x, self._index_weight) if rows is None else rows
         values, gates = rows[:, : self.compressor.state.shape[2]].chunk(2, dim=1)
         state_slots, entry_slots, _ = self._plan.compressions[CSA]
         v4.compress(self.compressor, values, gates, **self._rotation, sequences=self._plan.sequences, slots=entry_slots)

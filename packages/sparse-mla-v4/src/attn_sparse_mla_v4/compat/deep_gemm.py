@@ -1,12 +1,16 @@
 """DeepGEMM's indexer functions, with its arguments. `install()` makes `import deep_gemm` give them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from attn_core import _stand_in
-from attn_core._errors import short_name
+from attn_core._errors import UnimplementedError, short_name
 from attn_core._ops import checks
 from attn_core._ops.sparse_mla.arguments import check_count
+from attn_core._stand_in import beside, or_theirs
+from attn_sparse_mla_v4._stand_ins import DEEP_GEMM
 from attn_sparse_mla_v4.stages.logits.call import checked_call
 from attn_sparse_mla_v4.stages.logits.keys import IndexKeys
 
@@ -23,8 +27,16 @@ _ROW_BYTES = 1024  # rows of logits start at multiples of this
 
 
 def install() -> None:
-    """For this process. If DeepGEMM is installed, its other functions keep working."""
-    _stand_in.install("deep_gemm", __name__, ())
+    """Makes `import deep_gemm`, and vLLM's copy of it, give these functions. Their other functions keep working."""
+    DEEP_GEMM.install()
+
+
+def _queries(q: Tensor | tuple[Tensor, Tensor | None], weights: Tensor) -> tuple[Tensor, Tensor | None]:
+    values, scales = (q, None) if isinstance(q, Tensor) else _pair("q", q)
+    is_mxfp8 = scales is not None and getattr(values, "dtype", None) == torch.float8_e4m3fn
+    if is_mxfp8 or getattr(weights, "dtype", None) == torch.bfloat16:
+        raise UnimplementedError("q is MXFP8 or weights is bfloat16; they take e4m3 without scales or MXFP4, and float32")
+    return values, scales
 
 
 def _pair(name: str, value: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
@@ -48,24 +60,37 @@ def _logits(
     return padded.to(dtype)[:, :width]
 
 
+@beside(or_theirs)
 def fp8_fp4_mqa_logits(
-    q: tuple[Tensor, Tensor | None],
+    q: Tensor | tuple[Tensor, Tensor | None],
     kv: tuple[Tensor, Tensor],
     weights: Tensor,
     cu_seq_len_k_start: Tensor,
     cu_seq_len_k_end: Tensor,
-    clean_logits: bool = True,
+    clean_logits: bool | int | None = None,
     max_seqlen_k: int = 0,
     logits_dtype: torch.dtype = torch.float32,
+    *,
+    schedule_meta: Tensor | None = None,
 ) -> Tensor:
-    """`fp8_mqa_logits`, where q is (e4m3, None) or (MXFP4 codes, packed scales)."""
+    """`fp8_mqa_logits`, where q is (e4m3, None) or (MXFP4 codes, packed scales).
+
+    From DeepGEMM 2.9.4 on, the sixth argument is `max_seqlen_k`, and a plan may follow. So an int there is taken as
+    that, and a bool as `clean_logits`. Our kernels need no plan.
+    """
     _pair("kv", kv)
+    is_relative = checks.is_int(clean_logits)
+    if is_relative:
+        if checks.is_int(max_seqlen_k) and max_seqlen_k:
+            raise TypeError(f"clean_logits is {clean_logits}; beside a max_seqlen_k it takes True or False")
+        clean_logits, max_seqlen_k = None, clean_logits  # type: ignore[assignment]
     check_count("max_seqlen_k", max_seqlen_k, 0)
-    if max_seqlen_k and clean_logits:
+    is_relative = is_relative or max_seqlen_k > 0
+    if is_relative and clean_logits:
         raise ValueError(f"clean_logits is {clean_logits}; with a max_seqlen_k of {max_seqlen_k} it takes False")
     return _logits(
-        _pair("q", q), IndexKeys(*kv), weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k or None,
-        max_seqlen_k > 0, clean_logits, logits_dtype,
+        _queries(q, weights), IndexKeys(*kv), weights, cu_seq_len_k_start, cu_seq_len_k_end,
+        max_seqlen_k if is_relative else None, is_relative, not is_relative and clean_logits is not False, logits_dtype,
     )  # fmt: skip
 
 
@@ -79,9 +104,23 @@ def fp8_mqa_logits(
     max_seqlen_k: int = 0,
 ) -> Tensor:
     """fp32 [T, N]; with `max_seqlen_k`, so many columns, counted from each query's start."""
-    return fp8_fp4_mqa_logits((q, None), kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k)
+    ends = cu_seq_len_k_start, cu_seq_len_k_end
+    return fp8_fp4_mqa_logits((q, None), kv, weights, *ends, bool(clean_logits), max_seqlen_k)
 
 
+def _their_plan(ours: Callable[..., Tensor], theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """DeepGEMM's other kernels read the plan, so it is theirs wherever they can make one."""
+
+    def plan(*args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return theirs(*args, **kwargs)
+        except RuntimeError:
+            return ours(*args, **kwargs)
+
+    return plan
+
+
+@beside(_their_plan)
 def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
@@ -91,20 +130,27 @@ def get_paged_mqa_logits_metadata(
     return context_lens.new_zeros(num_sms + 1, 2)
 
 
+@beside(or_theirs)
 def fp8_fp4_paged_mqa_logits(
-    q: tuple[Tensor, Tensor | None],
+    q: Tensor | tuple[Tensor, Tensor | None],
     kv_cache: Tensor,
     weights: Tensor,
     context_lens: Tensor,
     block_table: Tensor,
     schedule_meta: Tensor,
     max_context_len: int,
-    clean_logits: bool = False,
+    clean_logits: bool | Tensor | torch.dtype | None = False,
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
 ) -> Tensor:
-    """`fp8_paged_mqa_logits`, where q is (e4m3, None) or (MXFP4 codes, packed scales)."""
-    values, _ = _pair("q", q)
+    """`fp8_paged_mqa_logits`, where q is (e4m3, None) or (MXFP4 codes, packed scales).
+
+    Later releases of DeepGEMM have `logits_dtype` or `indices` as the eighth argument, which its type tells apart.
+    `indices` only says which queries could share their loads.
+    """
+    if isinstance(clean_logits, torch.dtype):
+        logits_dtype = clean_logits
+    values, _ = q = _queries(q, weights)
     checks.check_tensor("q", values, (torch.float8_e4m3fn, torch.int8, torch.uint8), None)
     if values.ndim != 4:
         raise ValueError(f"q has shape {tuple(values.shape)}; it takes [batch, next_n, heads, dim]")
@@ -122,7 +168,7 @@ def fp8_fp4_paged_mqa_logits(
         context_lens = context_lens[:, None] + torch.arange(1 - tokens, 1, dtype=torch.int32, device=values.device)
     return _logits(
         q, IndexKeys.from_cache(kv_cache, block_table), weights.unflatten(0, (batch, tokens)), None,
-        context_lens.clamp(min=0), max_context_len, False, clean_logits, logits_dtype,
+        context_lens.clamp(min=0), max_context_len, False, clean_logits is True, logits_dtype,
     )  # fmt: skip
 
 
@@ -139,5 +185,5 @@ def fp8_paged_mqa_logits(
 ) -> Tensor:
     """fp32 [batch x next_n, max_context_len]. `context_lens` is each query's, or that of each request's last."""
     return fp8_fp4_paged_mqa_logits(
-        (q, None), kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, clean_logits
+        (q, None), kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, bool(clean_logits)
     )

@@ -1,16 +1,30 @@
 """The sparse functions of FlashMLA, with its own conventions. See docs/sparse-mla.md."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from attn_core import KVPool, sparse_mla
+from attn_core._errors import UnimplementedError
 from attn_core._ops import checks
 from attn_core._ops.sparse_mla.layouts import BYTES
 from attn_core._ops.sparse_mla.options import VALUE_DIM
+from attn_core._stand_in import beside, or_theirs
+from attn_sparse_mla_v4._stand_ins import FLASH_MLA
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata", "install"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_decoding_metadata",
+    "get_mla_metadata",
+    "install",
+]
+
+# By the bytes of a row: the width of q, and the name that SGLang's build gives the format.
+_FORMATS = {656: (576, "V32"), 584: (512, "V4")}
 
 
 @dataclass
@@ -24,7 +38,38 @@ class FlashMLASchedMeta:
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
+    """As in FlashMLA, no argument has an effect."""
     return FlashMLASchedMeta(), None
+
+
+def get_mla_decoding_metadata(
+    seqlens_k: Tensor,
+    num_q_tokens_per_head_k: int,
+    h_k: int,
+    h_q: int | None = None,
+    is_fp8_kvcache: bool = False,
+    topk: int | None = None,
+    use_legacy: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Zeros in place of the plan that SGLang keeps in buffers of its own."""
+    return seqlens_k.new_zeros(1, 8), seqlens_k.new_zeros(len(seqlens_k) + 1)
+
+
+def _refuse(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) or value:
+            given = "a tensor" if isinstance(value, Tensor) else repr(value)
+            raise UnimplementedError(f"{name} is {given}, which attn-sparse-mla-v4 does not implement; leave it out")
+
+
+def _check_format(name: str, cache: Tensor, q: Tensor, kv_format: str | None) -> None:
+    _check_rank(name, cache, BYTES, ("pages", "page_size", 1, "bytes"))
+    width, known = _FORMATS.get(cache.shape[3], (None, None))
+    if width != q.shape[3] or kv_format not in (None, known):
+        raise UnimplementedError(
+            f"{name} has rows of {cache.shape[3]} bytes, q has {q.shape[3]} channels, and kv_format is {kv_format!r}; "
+            "they take 656, 576 and None or 'V32', or else 584, 512 and None or 'V4'"
+        )
 
 
 def _check_rank(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], axes: tuple[object, ...]) -> None:
@@ -45,6 +90,7 @@ def _their_lse(lse: Tensor) -> Tensor:
     return lse.nan_to_num_(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
 
 
+@beside(or_theirs)
 @torch.no_grad()
 def flash_mla_sparse_fwd(
     q: Tensor,
@@ -55,8 +101,17 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
     out: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Prefill. Returns out [s_q, h, 512], and max_logits and lse [s_q, h], in natural log and without the sink."""
+    *,
+    indexer_topk: int = 0,
+    use_legacy: bool = False,
+    return_log2_lse: bool | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Prefill. Returns out [s_q, h, 512], and max_logits and lse [s_q, h], in natural log and without the sink.
+
+    With `return_log2_lse`, True gives the last two in base 2, and False gives None for them. `use_legacy` chooses
+    between two sets of FlashMLA's kernels that compute the same.
+    """
+    _refuse(indexer_topk=indexer_topk)
     _check_rank("q", q, checks.FLOATS, ("s_q", "h", "d_qk"))
     _check_rank("kv", kv, (q.dtype,), ("s_kv", 1, "d_qk"))
     _check_rank("indices", indices, (torch.int32,), ("s_q", 1, "topk"))
@@ -65,9 +120,14 @@ def flash_mla_sparse_fwd(
         q, KVPool(kv, indices[:, 0], topk_length),
         scale=sm_scale, sink=attn_sink, out=out, return_lse=True, return_max_logits=True,
     )  # fmt: skip
+    if return_log2_lse is False:
+        return result, None, None
+    if return_log2_lse:
+        return result, max_logits.mul_(math.log2(math.e)), _their_lse(lse).mul_(math.log2(math.e))
     return result, max_logits, _their_lse(lse)
 
 
+@beside(or_theirs)
 @torch.no_grad()
 def flash_mla_with_kvcache(
     q: Tensor,
@@ -79,7 +139,7 @@ def flash_mla_with_kvcache(
     num_splits: None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    is_fp8_kvcache: bool = False,
+    is_fp8_kvcache: bool | None = None,
     indices: Tensor | None = None,
     attn_sink: Tensor | None = None,
     extra_k_cache: Tensor | None = None,
@@ -87,40 +147,49 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
     out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    *,
+    use_legacy: bool = False,
+    kv_format: str | None = None,
+    descale_q: None = None,
+    descale_k: None = None,
+    heads_per_group: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Sparse decode over FP8 caches. Returns out [b, s_q, h, 512] and lse [b, h, s_q]."""
     if indices is None:
-        raise ValueError(
+        raise UnimplementedError(
             "indices is None, which selects FlashMLA's dense decode; that is outside attn-sparse-mla-v4, "
             "which takes int32 [b, s_q, topk]"
         )
+    _refuse(descale_q=descale_q, descale_k=descale_k, heads_per_group=heads_per_group)
+    if isinstance(out, bool):  # upstream has no `out`, so that is the next argument
+        out, enable_batch_invariant = None, out
     for name, value, wanted in (("causal", causal, False), ("is_fp8_kvcache", is_fp8_kvcache, True)):
-        if bool(value) != wanted:
+        if value is not None and bool(value) != wanted:
             raise ValueError(f"{name} is {value!r}; with indices it takes {wanted}")
     if num_splits is not None:
         raise ValueError(f"num_splits is {num_splits!r}; it takes None")
     _check_rank("q", q, checks.FLOATS, ("b", "s_q", "h", "d_qk"))
-    _check_rank("k_cache", k_cache, BYTES, ("pages", "page_size", 1, "bytes"))
     _check_widths(q, "head_dim_v", head_dim_v)
+    _check_format("k_cache", k_cache, q, kv_format)
 
     extra = None
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
-        _check_rank("extra_k_cache", extra_k_cache, BYTES, ("pages", "page_size", 1, "bytes"))
+        _check_format("extra_k_cache", extra_k_cache, q, None)
         extra = KVPool(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
     elif any(x is not None for x in (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)):
         missing = "extra_k_cache" if extra_k_cache is None else "extra_indices_in_kvcache"
         raise ValueError(f"{missing} is None; a second pool takes both extra_k_cache and extra_indices_in_kvcache")
     result, lse = sparse_mla(
-        q, KVPool(k_cache, indices, topk_length), extra, scale=softmax_scale, sink=attn_sink, out=out, return_lse=True
+        q, KVPool(k_cache, indices, topk_length), extra, scale=softmax_scale, sink=attn_sink, out=out, return_lse=True,
+        batch_invariant=bool(enable_batch_invariant),
     )
     return result, _their_lse(lse).mT
 
 
 def install() -> None:
-    """Make `import flash_mla` give these functions in this process. Call it before importing the engine.
+    """Makes `import flash_mla`, and vLLM's copy of it, give these functions. Call it before importing the engine.
 
-    If the real package is installed, its other functions keep working, and so does its dense decode.
+    If the real package is installed, its other functions keep working, and it keeps the calls that we do not implement.
     """
-    from attn_sparse_mla_v4.compat import _beside_flash_mla
-
-    _beside_flash_mla.install(__name__)
+    FLASH_MLA.install()

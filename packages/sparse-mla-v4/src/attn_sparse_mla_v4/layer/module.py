@@ -1,13 +1,15 @@
 """The layer as a module."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from attn_core._custom_ops import without_backward
 from attn_core._errors import short_name
 from attn_core._ops import checks
 from attn_core._ops.sparse_mla.arguments import check_rows_are_aligned, check_shape
@@ -15,14 +17,14 @@ from attn_core._ops.sparse_mla.options import VALUE_DIM
 from attn_sparse_mla_v4.layer import checkpoint
 from attn_sparse_mla_v4.layer.checkpoint import MATRICES, SHARDED, VECTORS
 from attn_sparse_mla_v4.layer.config import V4Config, check_config
-from attn_sparse_mla_v4.layer.projections import FloatProjections, Fp8Projections, LayerWeights, Projections
+from attn_sparse_mla_v4.layer.projections import FloatProjections, Fp8Projections, LayerWeights, Projections, linear_in_fp32
 from attn_sparse_mla_v4.layer.state import V4State, check_state
-from attn_sparse_mla_v4.layer.steps import Step, current_plan
+from attn_sparse_mla_v4.layer.steps import Step
 from attn_sparse_mla_v4.stages.quantized import BLOCK, FP8, Quantized
 
 
 class V4Attention(nn.Module):
-    """One attention layer of a DeepSeek-V4 model, for inference. Its weights are zeros until `load_checkpoint`.
+    """One attention layer of a DeepSeek-V4 model, for inference. Call `load_checkpoint` before it is used.
 
     Args:
         config: The model's.
@@ -64,6 +66,12 @@ class V4Attention(nn.Module):
                 self.register_buffer(f"{name}_scales", zeros(shape[0] // BLOCK, shape[1] // BLOCK, dtype=torch.int32))
             else:
                 self.register_buffer(name, zeros(shape, dtype=dtype if name in MATRICES else torch.float32))
+        self._unloaded = list(self._buffers)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        shapes = {name: getattr(state_dict.get(prefix + name), "shape", None) for name in self._unloaded}
+        self._unloaded = [name for name, shape in shapes.items() if shape != self.get_buffer(name).shape]
 
     def _parts(self) -> dict[str, list[str]]:
         """Each buffer with the checkpoint's tensors that are stacked in it."""
@@ -97,7 +105,7 @@ class V4Attention(nn.Module):
         check_state(state)
         if state.config != self.config:
             raise ValueError(f"state is of {state.config}; it takes one of the layer's {self.config}")
-        positions = current_plan(state).positions
+        positions = state._current().plan.positions
         checks.check_tensor("x", x, (state._dtype,), None)
         check_shape("x", x, (len(positions), self.config.hidden_size), "a row for each token of the step")
         check_rows_are_aligned("x", x)
@@ -109,26 +117,29 @@ class V4Attention(nn.Module):
                     f"x is {short_name(x.dtype)} on {x.device}; it must match the layer, {short_name(weight.dtype)} on "
                     f"{weight.device}, and the state, on {positions.device}"
                 )
+        if self._unloaded:
+            raise ValueError(
+                f"layer {self.layer} has no weights for {', '.join(self._unloaded)}; call its load_checkpoint() first"
+            )
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             out = Step(state, self.layer, self._weights()).run(x)
         if self._group is not None:
             dist.all_reduce(out, group=self._group)
-        return out
+        return without_backward("V4Attention", out, x)
 
     def _weights(self) -> LayerWeights:
         q_gain, kv_gain, sink, *rest = (self.get_buffer(name).float() for name in VECTORS if name in self._buffers)
         compressors = list(zip(rest[::2], rest[1::2], strict=True))
         has_root = self._fp8 and len(compressors) == 2 and self.config.index_heads % 8 == 0
         root = (self._quantized("wq_a_and_wkv"), self.get_buffer("dense")) if has_root else None
-        return LayerWeights(
-            self._projections(), partial(self._split, "dense"), q_gain, kv_gain, sink, compressors, root
-        )
+        dense = partial(self._split, "dense", linear_in_fp32)
+        return LayerWeights(self._projections(), dense, q_gain, kv_gain, sink, compressors, root)
 
     def _projections(self) -> Projections:
         if self._fp8:
             return Fp8Projections(self._quantized)
         wq_b, index_wq_b, wo_b = (partial(self._linear, name) for name in ("wq_b", "index_wq_b", "wo_b"))
-        return FloatProjections(partial(self._split, "wq_a_and_wkv"), wq_b, index_wq_b, self._by_group, wo_b)
+        return FloatProjections(partial(self._split, "wq_a_and_wkv", linear), wq_b, index_wq_b, self._by_group, wo_b)
 
     def _quantized(self, name: str) -> Quantized:
         return Quantized(self.get_buffer(name).view(FP8), self.get_buffer(f"{name}_scales").view(torch.float32))
@@ -136,9 +147,10 @@ class V4Attention(nn.Module):
     def _linear(self, name: str, x: Tensor) -> Tensor:
         return linear(x, self.get_buffer(name))
 
-    def _split(self, name: str, x: Tensor) -> tuple[Tensor, ...]:
+    def _split(self, name: str, product: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> tuple[Tensor, ...]:
         parts = (f"{part}.weight" for part in MATRICES[name])
-        return self._linear(name, x).split([self._shapes[part][0] for part in parts if part in self._shapes], dim=1)
+        widths = [self._shapes[part][0] for part in parts if part in self._shapes]
+        return product(x, self.get_buffer(name)).split(widths, dim=1)
 
     def _by_group(self, x: Tensor) -> Tensor:
         return torch.einsum("tgc,grc->tgr", x, self.get_buffer("wo_a").unflatten(0, (x.shape[1], -1)))

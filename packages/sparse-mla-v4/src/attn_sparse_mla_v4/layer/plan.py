@@ -15,6 +15,11 @@ from attn_sparse_mla_v4.layer.pages import Pages, pages_for
 _WIDENED_ENTRIES, _FEWEST_TO_WIDEN = 32, 256
 
 
+def ring_rows(needed: int, drafts: int) -> int:
+    """A ring's spare rows let `drafts` tokens be rolled back, even after a short step that was abandoned."""
+    return needed + 2 * drafts
+
+
 class Compression(NamedTuple):
     """For the layers of one ratio. Each has an element for each token."""
 
@@ -83,13 +88,13 @@ class Planner:
         def in_ring(size: int) -> Tensor:
             return (sequences * size + positions % size).where(positions >= ends - size, -1)
 
-        ring, total, ratios = self._window + self._drafts, len(positions), list(filter(None, self._ratios))
+        ring, total, ratios = ring_rows(self._window, self._drafts), len(positions), list(filter(None, self._ratios))
         own = in_ring(ring) if is_short else len(self._tables) * ring + torch.arange(total, device="cpu")
         key_slots, key_rows = self._keys(chunks, own)
         wide, narrow = [positions, sequences, own, in_ring(ring)], [(positions + 1).clamp(max=self._window), key_rows]
         for ratio in ratios:
             slots = self._pages.slots(sequences, positions // ratio, ratio).where(positions % ratio == ratio - 1, -1)
-            wide += [in_ring(groups_in_entry(ratio) * ratio + self._drafts), slots]
+            wide += [in_ring(ring_rows(groups_in_entry(ratio) * ratio, self._drafts)), slots]
             narrow += [(positions + 1) // ratio]
         longs, ints = self._wide[:, :total].copy_(torch.stack(wide)), self._narrow[:, :total].copy_(torch.stack(narrow))
 
@@ -107,7 +112,7 @@ class Planner:
 
     def _keys(self, chunks: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
         """The slots of all keys that the batch sees, in order; and which of those is each token's own."""
-        (sequences, starts, ends), ring = chunks.T, self._window + self._drafts
+        (sequences, starts, ends), ring = chunks.T, ring_rows(self._window, self._drafts)
         firsts = (starts - self._window + 1).clamp(min=0)
         positions = _ranges(firsts, ends - firsts)
         slots = sequences.repeat_interleave(ends - firsts) * ring + positions % ring

@@ -1,7 +1,7 @@
 """What sequences keep between calls. The host does the bookkeeping, so a layer's call only reads device tensors.
 
 Everything is addressed by position. Window keys and the compressors' inputs lie in one ring for each sequence, with
-room for `drafts` more tokens than are needed, so a rollback is only a shorter length. Entries lie in shared pages.
+rows to spare, so a rollback is only a shorter length. Entries lie in shared pages.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,8 @@ from attn_core._ops import checks
 from attn_core._ops.sparse_mla.arguments import check_count
 from attn_sparse_mla_v4.layer.config import CSA, V4Config, check_config, groups_in_entry
 from attn_sparse_mla_v4.layer.pages import PAGE_TOKENS, Pages
-from attn_sparse_mla_v4.layer.plan import Plan, Planner
+from attn_sparse_mla_v4.layer.plan import Planner, ring_rows
+from attn_sparse_mla_v4.layer.progress import Call, Origin, Progress
 from attn_sparse_mla_v4.layer.rows import Rows
 
 
@@ -42,11 +43,11 @@ class Memory:
     ) -> None:  # fmt: skip
         def compressed(ratio: int, channels: int, kind: str | torch.dtype) -> Compressed:
             groups = groups_in_entry(ratio)
-            tail = Rows(sequences, groups * ratio + drafts, 2 * groups * channels, torch.float32, device)
+            tail = Rows(sequences, ring_rows(groups * ratio, drafts), 2 * groups * channels, torch.float32, device)
             return Compressed(tail, Rows(pages, PAGE_TOKENS // ratio, channels, kind, device))
 
         def layer(ratio: int) -> LayerState:
-            ring = config.window + drafts
+            ring = ring_rows(config.window, drafts)
             window = Rows(sequences + -(-max_batch // ring), ring, config.head_dim, kinds[0], device)
             parts = [(config.head_dim, kinds[0])] * bool(ratio) + [(config.index_dim, kinds[1])] * (ratio == CSA)
             return LayerState(ratio, window, tuple(compressed(ratio, *part) for part in parts))
@@ -102,13 +103,17 @@ class V4State:
         )
         self._pages = Pages(sequences, pages, max_length)
         self._floors = [0] * sequences  # the shortest length to which each can be rolled back
+        self._missed_by = [frozenset[int]()] * sequences
         kinds = ("v4", "index-mxfp4" if mxfp4 else "index-fp8") if quantize else (dtype, dtype)
         self._memory = Memory(config, sequences, pages, max_length, max_batch, drafts, kinds, torch.device(device))
         self._planner = Planner(
             config, self._pages, self._memory.block_table, max_length=max_length, max_batch=max_batch, drafts=drafts,
             quantize=quantize,
         )  # fmt: skip
-        self._plan: Plan | None = None
+        self._calls = [
+            Call([layer.window.cache, *(each.tail.cache for each in layer.compressed)]) for layer in self._memory.layers
+        ]
+        self._progress: Progress | None = None
 
     @property
     def lengths(self) -> list[int]:
@@ -120,11 +125,16 @@ class V4State:
         return self._pages.free
 
     def advance(self, chunks: Mapping[int, int]) -> None:
-        """Adds so many tokens to each sequence. Every layer must then be called once with them, packed in this order.
+        """Adds so many tokens to each sequence. Every layer must then be called with them, packed in this order.
+
+        A layer's call can be repeated. Until the last has returned, the step can only be finished or abandoned.
 
         If no chunk has more than `drafts + 1` tokens, those calls can be captured in a CUDA graph. It then serves
         every later step with the same counts.
         """
+        # A handler that abandons this step, because it was refused, must not undo the one before.
+        if self._progress and not self._progress.left():
+            self._progress.can_be_abandoned = False
         if not isinstance(chunks, Mapping):
             raise TypeError(f"chunks has type {type(chunks).__name__}; it takes a mapping from sequences to counts")
         for sequence, count in chunks.items():
@@ -132,10 +142,26 @@ class V4State:
             check_count(f"chunks[{sequence}]", count, 1)
         if not 0 < (total := sum(chunks.values())) <= self.max_batch:
             raise ValueError(f"chunks has {total} tokens; it takes 1 to max_batch, {self.max_batch}")
-        lengths = self._pages.lengths
+        left_out, lengths = self._check_step_is_over(), self._pages.lengths
         spans = {sequence: (lengths[sequence], lengths[sequence] + count) for sequence, count in chunks.items()}
+        floors = {sequence: self._floors[sequence] for sequence in chunks}
         self._extend({sequence: end for sequence, (_, end) in spans.items()}, self._drafts)
-        self._plan = self._planner.plan(spans)
+        self._close_step(left_out)
+        origins = {each: Origin(start, floors[each], self._missed_by[each]) for each, (start, _) in spans.items()}
+        long = [sequence for sequence, count in chunks.items() if count > self._drafts + 1]
+        try:
+            self._progress = Progress(self._planner.plan(spans), self._calls, origins, long)
+        except BaseException:
+            self._return_to(origins)
+            raise
+
+    def abandon(self) -> None:
+        """Undoes the latest `advance`, however many layers have been called. Without a step, it does nothing."""
+        if self._progress and self._progress.can_be_abandoned:
+            for layer in range(len(self._calls)):
+                self._progress.restore(layer)
+            self._return_to(self._progress.origins)
+            self._progress = None
 
     def roll_back(self, sequence: int, length: int) -> None:
         """Forgets the tokens from `length` on: up to `drafts` before the furthest that it has reached, or all."""
@@ -143,8 +169,15 @@ class V4State:
         lowest, highest = self._floors[sequence], self._pages.lengths[sequence]
         if not checks.is_int(length) or not (length == 0 or lowest <= length <= highest):
             raise ValueError(f"length is {length!r}; sequence {sequence} takes 0, or {lowest} to {highest}")
+        if length:
+            self._settle(sequence)
+        else:
+            self._missed_by[sequence] = frozenset()
+            if self._progress:  # it goes on for its other sequences
+                self._progress.origins.pop(sequence, None)
+                self._progress = self._progress if self._progress.origins else None
         self._pages.shrink(sequence, length)
-        self._floors[sequence], self._plan = min(lowest, length), None
+        self._floors[sequence] = min(lowest, length)
 
     def fork(self, source: int, target: int) -> None:
         """Replaces `target` by a continuation of `source`. They share the entries' pages until one writes to them."""
@@ -152,12 +185,35 @@ class V4State:
         self._check_sequence("target", target)
         if source == target:
             return
+        self._settle(source, target)
         self._pages.share(source, target)
-        self._floors[target], self._plan = self._floors[source], None
+        self._floors[target], self._missed_by[target] = self._floors[source], self._missed_by[source]
         self._memory.block_table[target] = self._memory.block_table[source]
-        for layer in self._memory.layers:
-            for ring in (layer.window, *(each.tail for each in layer.compressed)):
-                ring.cache[target] = ring.cache[source]
+        for ring in (ring for call in self._calls for ring in call.rings):
+            ring[target] = ring[source]
+
+    def _current(self) -> Progress:
+        if self._progress is None:
+            raise ValueError("state has no step under way; call its advance() first")
+        return self._progress
+
+    def _check_step_is_over(self) -> frozenset[int]:
+        return self._progress.check_is_over() if self._progress else frozenset()
+
+    def _close_step(self, left_out: frozenset[int]) -> None:
+        for sequence in self._progress.origins if self._progress else ():
+            self._missed_by[sequence] |= left_out
+        self._progress = None
+
+    def _settle(self, *sequences: int) -> None:
+        """Ends the step if it has one of the sequences."""
+        if self._progress and not self._progress.sequences.isdisjoint(sequences):
+            self._close_step(self._progress.check_is_over())
+
+    def _return_to(self, origins: Mapping[int, Origin]) -> None:
+        for sequence, origin in origins.items():
+            self._pages.shrink(sequence, origin.length)
+            self._floors[sequence] = origin.floor
 
     def _check_sequence(self, name: str, sequence: int) -> None:
         if not checks.is_int(sequence) or not 0 <= sequence < len(self._floors):

@@ -10,10 +10,10 @@ from torch import Tensor
 from attn_core import KVPool, QueryRope, sparse_mla
 from attn_core._ops.sparse_mla.reference import rotated
 from attn_sparse_mla_v4.layer.config import CSA
-from attn_sparse_mla_v4.layer.plan import Plan, Widening
-from attn_sparse_mla_v4.layer.projections import LayerWeights
+from attn_sparse_mla_v4.layer.plan import Widening
+from attn_sparse_mla_v4.layer.projections import LayerWeights, linear_in_fp32
 from attn_sparse_mla_v4.layer.state import V4State
-from attn_sparse_mla_v4.layer.streams import SideStream
+from attn_sparse_mla_v4.layer.streams import SideStream, is_captured
 from attn_sparse_mla_v4.stages.compressor.memory import Compressor
 from attn_sparse_mla_v4.stages.compressor.ops import compress, save_state
 from attn_sparse_mla_v4.stages.indices.combine import combine_indices
@@ -33,22 +33,24 @@ _FEWEST_FOR_ROOT = 8192  # below so many tokens its stages are faster
 Roots = tuple[Any, Callable[[Tensor], None], Sequence[Tensor]]
 
 
-def current_plan(state: V4State) -> Plan:
-    if state._plan is None:
-        raise ValueError("state has no step under way; call its advance() first")
-    return state._plan
-
-
 class Step:
     """One layer's call on the state's current step. Gradients must be disabled."""
 
     def __init__(self, state: V4State, layer: int, weights: LayerWeights) -> None:
-        self._state, self._config, self._memory, self._plan = state, state.config, state._memory, current_plan(state)
+        self._state, self._config, self._memory, self._plan = state, state.config, state._memory, state._current().plan
+        self._number = layer
         self._layer, self._weights = state._memory.layers[layer], weights
         self._cos_sin = state._memory.cos_sin[state.config.rope(self._layer.ratio)]
 
     def run(self, x: Tensor) -> Tensor:
         """x is [T, hidden_size], after the layer's input norm."""
+        progress = self._state._current()
+        progress.begin(self._number, is_replayable=torch.compiler.is_compiling() or is_captured(x))
+        out = self._run(x)
+        progress.end(self._number)
+        return out
+
+    def _run(self, x: Tensor) -> Tensor:
         config, plan, weights, projections = self._config, self._plan, self._weights, self._weights.projections
         side = SideStream(x)
         if weights.root and x.dtype == torch.bfloat16 and len(x) >= _FEWEST_FOR_ROOT:
@@ -90,7 +92,7 @@ class Step:
             positions=plan.positions, sequences=plan.sequences, entry_slots=slots.entry_slots,
             state_slots=slots.state_slots, cos_sin=self._cos_sin, eps=config.eps,
         )  # fmt: skip
-        self._compress(0, *(x @ of_entries.T).chunk(2, dim=1))
+        self._compress(0, *linear_in_fp32(x, of_entries).chunk(2, dim=1))
         insert_keys = partial(insert_rows, self._layer.window.cache, rows=keys)
         return latent, insert_keys, [index_rows[:, -config.index_heads :]]
 
@@ -122,7 +124,7 @@ class Step:
             return self._memory.all_entries[: self._most_entries()].expand(tokens, -1)
         q = index_q.unflatten(1, (config.index_heads, -1))
         chosen = self._memory.all_entries.new_empty(tokens, config.index_topk)
-        (self._select if self._state._quantize else self._select_unquantised)(q, dense[-1], chosen)
+        (self._select if self._state._quantize else self._select_unquantised)(q, dense[-1].to(q.dtype), chosen)
         return chosen
 
     def _select(self, q: Tensor, weights: Tensor, chosen: Tensor) -> None:

@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 
+def is_captured(x: Tensor) -> bool:
+    return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 class SideStream:
     """In a CUDA graph, the short kernels run beside the products that read the large weights.
 
@@ -14,8 +18,7 @@ class SideStream:
     """
 
     def __init__(self, x: Tensor) -> None:
-        is_captured = x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-        self._streams = (torch.cuda.current_stream(x.device), _side_stream(x.device)) if is_captured else None
+        self._streams = (torch.cuda.current_stream(x.device), _side_stream(x.device)) if is_captured(x) else None
 
     def branch(self) -> AbstractContextManager[object]:
         """What it holds follows all work so far."""
