@@ -41,6 +41,17 @@ def _install_if_changed(what: str, arguments: list[str], inputs: Iterable[Path],
         stamp.write_text(digest.hexdigest())
 
 
+def _install_libraries(folder: Path) -> None:
+    """Those that a package's tests meet. Each has a folder of its own, so a test also sees what happens without it."""
+    listing = folder / "tests" / "libraries.txt"
+    # FlashAttention's setup then packs only its Python files.
+    os.environ.update(FLASH_ATTENTION_SKIP_CUDA_BUILD="TRUE", FLASH_ATTENTION_FORCE_BUILD="TRUE")
+    for requirement in listing.read_text().split() if listing.exists() else ():
+        name = requirement.partition("==")[0]
+        options = ["--no-deps", "--no-compile", "--no-build-isolation", "--python-version", "3.12", "--upgrade"]
+        _install_if_changed(name, [*options, "--target", str(VENV / "libraries" / name), requirement], [])
+
+
 def _install_actionlint() -> None:
     """Its makers publish no wheel. Without micromamba, the one test that needs it is skipped."""
     prefix = VENV / "conda"
@@ -84,6 +95,8 @@ def main() -> None:
     if options.test:
         inputs = [ROOT / "constraints.txt", ROOT / "requirements-test.txt"]
         _install_if_changed("test-tools", [*constraints, "--requirement", "requirements-test.txt"], inputs)
+        for name in wanted:
+            _install_libraries(folders[name])
         if options.package is None:
             _install_actionlint()
 

@@ -10,9 +10,9 @@ VARIABLE = "TORCH_CUDA_ARCH_LIST"
 # A capability with the suffixes that exist for it.
 _SUFFIXES = {
     **dict.fromkeys(("3.5", "3.7", "5.0", "5.2", "5.3", "6.0", "6.1", "6.2", "7.0", "7.2", "7.5"), ""),
-    **dict.fromkeys(("8.0", "8.6", "8.7", "8.9"), ""),
+    **dict.fromkeys(("8.0", "8.6", "8.7", "8.8", "8.9"), ""),
     "9.0": "a",
-    **dict.fromkeys(("10.0", "10.1", "10.3", "11.0", "12.0", "12.1"), "af"),
+    **dict.fromkeys(("10.0", "10.1", "10.3", "10.7", "11.0", "12.0", "12.1"), "af"),
 }
 # The fast instructions of these exist only in the `a` target, so a plain entry means that one.
 _SPECIFIC_BY_DEFAULT = ("9.0", "10.0", "10.3")
@@ -31,6 +31,7 @@ _NAMES = {
     "hopper": "9.0+PTX",
     "blackwell+tegra": "11.0",
     "blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "rubin": "10.7+PTX",
 }
 _WHOLE_VALUES = {
     "none": "",
@@ -55,7 +56,9 @@ class Arch:
     @property
     def oldest_cuda(self) -> tuple[int, int]:
         """The first toolkit that knows it, of those that we take."""
-        if self.major == 11:
+        if (self.major, self.minor) == (10, 7):
+            return 13, 4
+        if self.major == 11 or (self.major, self.minor) == (8, 8):
             return 13, 0
         return (12, 9) if self.suffix == "f" or (self.major, self.minor) in ((10, 3), (12, 1)) else (12, 8)
 

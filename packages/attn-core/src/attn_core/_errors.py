@@ -1,5 +1,6 @@
 """The exception and warning types, and the wording that their messages share."""
 
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -36,3 +37,8 @@ def one_of(values: Iterable[object]) -> str:
     """Join values as in "64, 128 or 256"."""
     *others, last = [short_name(value) for value in values] or ["nothing"]
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def is_out_of_memory(message: str) -> bool:
+    """Whether an exception's name and text say so. That tells of the machine's load, and nothing of a backend."""
+    return re.search(r"out of memory|MemoryError|ALLOC(ATION)?_FAILED|can.t allocate memory", message) is not None

@@ -15,6 +15,7 @@ from attn_core._errors import one_of
 
 MANIFEST_FORMAT = 1
 _TARGET = re.compile(r"sm_(\d+)(\d)([af]?)")
+_APART = {(8, 7), (10, 1)}  # Jetson's, whose machine code PyTorch counts as compatible with no other's
 
 
 class ImageError(RuntimeError):
@@ -41,8 +42,11 @@ class Image:
     def runs_on(self, capability: tuple[int, int]) -> bool:
         if self.target.endswith("a"):
             return capability == self.capability
-        any_later_major = self.ptx and not self.target.endswith("f")
-        return capability >= self.capability and (any_later_major or capability[0] == self.capability[0])
+        if self.ptx and not self.target.endswith("f"):
+            return capability >= self.capability
+        if _APART & {capability, self.capability}:
+            return capability == self.capability
+        return capability >= self.capability and capability[0] == self.capability[0]
 
     def check_intact(self) -> None:
         try:

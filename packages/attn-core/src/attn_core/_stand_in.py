@@ -64,7 +64,7 @@ class StandIn:
             sys.meta_path.insert(0, _Finder())
         _installed.append(self)
         for module in self.modules:
-            for name in {module.name, module.copy} & sys.modules.keys():
+            for name in {module.name, module.copy or module.name} & sys.modules.keys():
                 _fill(sys.modules[name], self, module)
 
 

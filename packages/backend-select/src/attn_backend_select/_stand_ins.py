@@ -10,6 +10,8 @@ TRANSFORMER_ENGINE = StandIn(
     name="transformer_engine",
     modules=(
         *(Module(".".join(_PARENTS[:count])) for count in range(1, len(_PARENTS) + 1)),
-        Module(f"{PACKAGE}.utils", "attn_backend_select.compat.transformer_engine", replaces=("get_attention_backend",)),
+        Module(
+            f"{PACKAGE}.utils", "attn_backend_select.compat.transformer_engine", replaces=("get_attention_backend",)
+        ),
     ),
 )

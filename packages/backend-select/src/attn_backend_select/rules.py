@@ -140,7 +140,7 @@ def flash_attn_4(call: Call, versions: Versions) -> Reasons:
     elif call.needs_grad and device.tensor_cores == "mma.sync" and "softcap" in used:
         yield f"has no backward with softcap on {device.arch}"
     if call.needs_grad and device.tensor_cores == "mma.sync" and "window" in used and version <= Version("4.0.0b20"):
-        yield f"flash-attn-4 version {version} is out of range for a window's gradients on {device.arch}; takes >4.0.0b20"
+        yield f"flash-attn-4 version {version} is out of range for training a window on {device.arch}; takes >4.0.0b20"
     if call.needs_grad and details.deterministic and (device.tensor_cores == "mma.sync" or is_wide):
         yield f"has no deterministic backward for this on {device.arch}"
     if details.traced:

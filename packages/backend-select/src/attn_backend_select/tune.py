@@ -12,9 +12,10 @@ from attn_backend_select import tuning_file
 from attn_backend_select.workloads import STANDARD, Shape, Workload
 from attn_core import _device, _dispatch, _settings
 from attn_core._bench.report import duration
-from attn_core._bench.results import run_race
+from attn_core._bench.results import WRONG, run_race
 from attn_core._cli.explain import check_attention, dtype_named, layout_named
 from attn_core._cli.output import say
+from attn_core._errors import is_out_of_memory
 from attn_core._registry import registry
 
 _ROUNDS = 7
@@ -32,10 +33,28 @@ def _tune(shape: Shape, device: torch.device) -> bool:
     )
     for name, failure in wrong.items():
         say(f"  {name}: {failure}", "yellow")
+    call, versions = workload.explain().call, registry().versions
+    has_run = tuning_file.measured(call, versions).seconds
+    # Storing the others' times alone would rank them above a backend that only had bad luck.
+    if unlucky := [
+        name
+        for name, failure in wrong.items()
+        if is_out_of_memory(failure) or (name in has_run and not failure.startswith(WRONG))
+    ]:
+        say(f"  Not stored, since {unlucky[0]} could not run this time", "yellow")
+        return False
     if seconds:
-        tuning_file.store(workload.explain().call, registry().versions, tuning_file.Measured(seconds, wrong))
+        tuning_file.store(call, versions, tuning_file.Measured(seconds, wrong))
         _dispatch.forget_choices()
     return bool(seconds)
+
+
+def _tune_if_it_fits(shape: Shape, device: torch.device) -> bool:
+    try:
+        return _tune(shape, device)
+    except torch.OutOfMemoryError:
+        say(f"{shape}: not stored, since the device ran out of memory", "yellow")
+        return False
 
 
 def _check_destination() -> None:
@@ -84,7 +103,7 @@ def tune(
     )  # fmt: skip
     _check_destination()
 
-    stored = [_tune(shape, _device.default_device()) for shape in shapes]
+    stored = [_tune_if_it_fits(shape, _device.default_device()) for shape in shapes]
     say(f"Stored {sum(stored)} of {len(stored)} in {tuning_file.path()}")
     if not all(stored):
         raise typer.Exit(1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from attn_core import attention, explain, masks
 from attn_core._bench.report import duration
 from attn_core._bench.timing import median_seconds
+from attn_core._cli.options import path_option
 from attn_core._cli.output import say
 from attn_core._device import default_device
 from attn_core._errors import one_of
@@ -57,7 +58,7 @@ def _draw(path: Path, cells: Tensor, classes: Tensor) -> None:
 def demo(
     mask: Annotated[str, typer.Option(help="documents, prefix, hstu or step.")] = "documents",
     tokens: Annotated[int, typer.Option(min=8, max=8192)] = 2048,
-    out: Annotated[Path, typer.Option(help="Folder for masks.png.")] = Path("attn-results"),
+    out: Annotated[Path, path_option(help="Folder for masks.png.")] = Path("attn-results"),
 ) -> None:
     """Run attention on random tokens under a mask, and draw the tiles that the kernel skips."""
     device = default_device()

@@ -26,5 +26,7 @@ FLASH_MLA = StandIn(
 DEEP_GEMM = StandIn(
     name="deep_gemm",
     distribution=("deep-gemm", "2.9.4"),
-    modules=(Module("deep_gemm", "attn_sparse_mla_v4.compat.deep_gemm", copy="vllm.third_party.deep_gemm", hides_copy=True),),
+    modules=(
+        Module("deep_gemm", "attn_sparse_mla_v4.compat.deep_gemm", copy="vllm.third_party.deep_gemm", hides_copy=True),
+    ),
 )

@@ -34,11 +34,11 @@ def sharded_sparse_mla(
 
     Args:
         group: a process group or one-dimensional mesh; by default all ranks.
-        check: first compare the ranks' arguments, so that all raise if one is at fault. That waits for the device.
+        check: first compare the ranks' arguments on the host, so that all raise if one is at fault.
     """
     group = process_group(group)
 
-    def attend() -> tuple[tuple[Tensor, Tensor], dict[str, object], None]:
+    def attend() -> tuple[tuple[Tensor, Tensor], dict[str, object], int]:
         checks.check_flag("return_lse", return_lse)
         if sink is not None:
             Arguments(q, in_place=False).sink(sink)
@@ -46,9 +46,10 @@ def sharded_sparse_mla(
         facts = {
             "q's shape": tuple(q.shape),
             "q's dtype": str(q.dtype),
+            "the result's shape": tuple(part[0].shape),
             "scale": checks.checked_scale(scale, q.shape[-1]),
         }
-        return part, {**facts, "the use of sink": sink is not None, "the use of q_rope": q_rope is not None}, None
+        return part, {**facts, "the use of sink": sink is not None, "the use of q_rope": q_rope is not None}, 0
 
     out, lse = checked_together(attend, group)[0] if check else attend()[0]
     lses = lse.new_empty(dist.get_world_size(group), *lse.shape)

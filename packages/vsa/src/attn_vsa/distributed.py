@@ -1,7 +1,7 @@
 """VSA over several GPUs by Ulysses: ranks trade their share of the tokens for a share of the heads, and back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from attn_core._custom_ops import define_op
 from attn_core._distributed import checked_together, process_group
 from attn_core._ops import checks
 from attn_vsa._attention import (
@@ -19,8 +20,11 @@ from attn_vsa._attention import (
     checked_triple,
     video_sparse_attention,
 )
+from attn_vsa._routes import fused_op
 
 __all__ = ["ulysses_attention"]
+
+_OPTIONS = ("grid", "sparsity", "topk", "tile", "prefix", "scale", "deterministic", "backend")
 
 
 class _AllToAll(torch.autograd.Function):
@@ -37,26 +41,73 @@ class _AllToAll(torch.autograd.Function):
 
 
 def _checked(
-    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, options: dict[str, Any], ranks: int
-) -> tuple[list[Tensor], dict[str, object], int]:
-    """The tensors to exchange, all that the ranks must agree on, and this rank's length."""
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, options: dict[str, Any], lengths: Sequence[int] | None,
+    ranks: int,
+) -> tuple[list[Tensor], dict[str, Any]]:  # fmt: skip
+    """The tensors to exchange, and the checked options. It raises for all that the call could after the exchange."""
     q, k, v, gate = checked_activations(q, k, v, gate)
     if q.shape[2] % ranks or k.shape[2] % ranks:
         raise ValueError(f"q has {q.shape[2]} heads and k {k.shape[2]}; the {ranks} ranks must divide both")
+    if lengths is not None and not (isinstance(lengths, Sequence) and all(checks.is_int(x) for x in lengths)):
+        raise ValueError(f"lengths is {lengths!r}; it takes None, or an int for each of the {ranks} ranks")
     checked_topk(options["sparsity"], options["topk"], 1)
-    checks.check_flag("deterministic", options["deterministic"])
-    tensors = [q, k, v] if gate is None else [q, k, v, gate]
-    facts = {
+    options = {
         **options,
         "grid": checked_triple("grid", options["grid"], 0),
         "tile": checked_tile("tile", options["tile"]),
         "prefix": checked_prefix(options["prefix"]),
         "scale": checks.checked_scale(options["scale"], q.shape[3]),
-        "batch, heads and head_dim": [(x.shape[0], *x.shape[2:]) for x in tensors],
-        "dtype": str(q.dtype),
-        "the need for gradients": torch.is_grad_enabled() and any(x.requires_grad for x in tensors),
     }
-    return tensors, facts, q.shape[1]
+    fused_op(q, k, v, math.prod(options["tile"]), options["deterministic"], options["backend"])
+    return [q, k, v] if gate is None else [q, k, v, gate], options
+
+
+def _needs_gradients(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def _agreed_lengths(
+    check: Callable[[], tuple[list[Tensor], dict[str, Any], bool]], given: Sequence[int] | None,
+    group: dist.ProcessGroup,
+) -> tuple[list[Tensor], list[int]]:  # fmt: skip
+    """The checked tensors and each rank's length. Either all ranks return, or all raise."""
+
+    def describe() -> tuple[tuple[list[Tensor], dict[str, Any]], dict[str, object], int]:
+        tensors, options, needs_gradients = check()
+        facts = {
+            **options,
+            "lengths": None if given is None else list(given),
+            "batch, heads and head_dim": [(x.shape[0], *x.shape[2:]) for x in tensors],
+            "dtype": str(tensors[0].dtype),
+            "the kind of device": tensors[0].device.type,
+            "the need for gradients": needs_gradients,
+        }
+        return (tensors, options), facts, tensors[0].shape[1]
+
+    (tensors, options), lengths = checked_together(describe, group)
+    if given is not None and list(given) != lengths:
+        raise ValueError(f"lengths is {list(given)}; it takes the numbers of tokens that the ranks' q have, {lengths}")
+    if sum(lengths) != (tokens := sum(options["prefix"]) + math.prod(options["grid"])):
+        raise ValueError(
+            f"the ranks' lengths are {lengths}; it takes lengths adding up to the {tokens} tokens of the grid "
+            f"{options['grid']} and any prefix"
+        )
+    return tensors, lengths
+
+
+def _agree(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, grid: Sequence[int], sparsity: float | None,
+    topk: int | None, tile: Sequence[int], prefix: Sequence[int], scale: float, deterministic: bool,
+    backend: str | None, needs_gradients: bool, lengths: Sequence[int], group_name: str,
+) -> Tensor:  # fmt: skip
+    """The comparison inside a compiled graph, where it must run at every call too. It returns a zero."""
+    values = tuple(grid), sparsity, topk, tuple(tile), tuple(prefix), scale, deterministic, backend
+    checked = [x for x in (q, k, v, gate) if x is not None], dict(zip(_OPTIONS, values, strict=True)), needs_gradients
+    _agreed_lengths(lambda: checked, lengths, torch._C._distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
+    return q.new_zeros(())
+
+
+_agree_op = define_op("attn_vsa::agree", _agree, lambda q, *_: q.new_zeros(()), None, torch.Tag.cudagraph_unsafe)
 
 
 def ulysses_attention(
@@ -80,35 +131,30 @@ def ulysses_attention(
 
     q, k, v, gate and the result are this rank's run of the sequence, [B, L_rank, H, D]. The runs follow each other
     in rank order and may have any lengths. `grid` and `prefix` describe the whole. The ranks must divide H and Hkv.
+    The ranks first compare their arguments on the host, and all raise if one is at fault.
 
     Args:
         group: a process group or one-dimensional mesh; by default all ranks.
-        lengths: each rank's L_rank. Without it the ranks first compare their arguments, so that all raise if one is
-            at fault; on GPUs that waits for the device. With it they do not, and must pass matching arguments.
+        lengths: each rank's L_rank, which `torch.compile` needs to trace the call. It is checked.
     """
     group = process_group(group)
     ranks = dist.get_world_size(group)
-    options: dict[str, Any] = {
-        "grid": grid,
-        "sparsity": sparsity,
-        "topk": topk,
-        "tile": tile,
-        "prefix": prefix,
-        "scale": scale,
-        "deterministic": deterministic,
-        "backend": backend,
-    }
-    if lengths is None:
-        tensors, lengths = checked_together(lambda: _checked(q, k, v, gate, options, ranks), group)
+    options: dict[str, Any] = dict(
+        zip(_OPTIONS, (grid, sparsity, topk, tile, prefix, scale, deterministic, backend), strict=True)
+    )
+
+    def check() -> tuple[list[Tensor], dict[str, Any], bool]:
+        tensors, checked = _checked(q, k, v, gate, options, lengths, ranks)
+        return tensors, checked, _needs_gradients(tensors)
+
+    if torch.compiler.is_compiling() and lengths is not None:
+        (tensors, checked, needs_gradients), counts = check(), list(lengths)
+        detached = [*(x.detach() for x in tensors), None][:4]
+        # Adding the zero keeps the comparison in the graph, and ahead of the exchange.
+        tensors[0] = tensors[0] + _agree_op(*detached, *checked.values(), needs_gradients, counts, group.group_name)
     else:
-        tensors = _checked(q, k, v, gate, options, ranks)[0]
-    length, lengths = tensors[0].shape[1], list(lengths)
-    tokens = sum(checked_prefix(prefix)) + math.prod(grid)
-    if len(lengths) != ranks or sum(lengths) != tokens or lengths[dist.get_rank(group)] != length:
-        raise ValueError(
-            f"the ranks' lengths are {lengths}, and q has {length} tokens here; it takes one length for each of the "
-            f"{ranks} ranks, adding up to the {tokens} tokens of the grid {tuple(grid)} and any prefix"
-        )
+        tensors, counts = _agreed_lengths(check, lengths, group)
+    length = tensors[0].shape[1]
 
     # [ranks, L_rank, B, heads, D] goes out, and [L, B, heads, D] comes in, with all tensors' heads side by side.
     shares = [x.shape[2] // ranks for x in tensors]
@@ -116,8 +162,8 @@ def ulysses_attention(
         [x.unflatten(2, (ranks, share)).permute(2, 1, 0, 3, 4) for x, share in zip(tensors, shares, strict=True)], dim=3
     )
     whole = (
-        _AllToAll.apply(outgoing.flatten(0, 1), [length] * ranks, lengths, group).transpose(0, 1).split(shares, dim=2)
+        _AllToAll.apply(outgoing.flatten(0, 1), [length] * ranks, counts, group).transpose(0, 1).split(shares, dim=2)
     )
     out = video_sparse_attention(whole[0], whole[1], whole[2], gate=None if gate is None else whole[3], **options)
-    mine = _AllToAll.apply(out.transpose(0, 1), lengths, [length] * ranks, group)
+    mine = _AllToAll.apply(out.transpose(0, 1), counts, [length] * ranks, group)
     return mine.unflatten(0, (ranks, length)).permute(2, 1, 0, 3, 4).flatten(2, 3)

@@ -8,6 +8,9 @@ import torch
 from attn_core._bench.race import Race
 from attn_core._bench.timing import median_seconds
 
+WRONG = "wrong result"
+"""How the failure of a contender begins that ran to its end."""
+
 
 @dataclass
 class Entry:
@@ -60,7 +63,7 @@ def _checked(race: Race, name: str, device: torch.device) -> Entry:
     except Exception as exception:
         return Entry(name, failure=f"{type(exception).__name__}: {exception}")
     if not error <= race.error_limit:
-        return Entry(name, failure=f"wrong result: relative error {error:.3g}, above {race.error_limit}")
+        return Entry(name, failure=f"{WRONG}: relative error {error:.3g}, above {race.error_limit}")
     return Entry(name, error=error, memory=memory)
 
 

@@ -12,6 +12,7 @@ from attn_core._bench import report
 from attn_core._bench.race import Suite
 from attn_core._bench.results import SuiteResult, run_race
 from attn_core._cli import report as joined
+from attn_core._cli.options import make_out, path_option
 from attn_core._cli.output import progress, say, show_table
 from attn_core._declarations import Command
 from attn_core._errors import one_of
@@ -34,7 +35,7 @@ def _run_suite(command: Command, device: torch.device, rounds: int) -> SuiteResu
 
 def bench(
     suites: Annotated[list[str] | None, typer.Argument(help="By default all; --list names them.")] = None,
-    out: Annotated[Path, typer.Option(help="Folder for the results and report.md.")] = joined.FOLDER,
+    out: Annotated[Path, path_option(help="Folder for the results and report.md.")] = joined.FOLDER,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 21,
     only_list: Annotated[bool, typer.Option("--list", help="Name the suites and stop.")] = False,
 ) -> None:
@@ -50,7 +51,7 @@ def bench(
         show_table("Suites", [["Name", "Measures"], *([each.name, each.help] for each in known.values())])
         return
 
-    out.mkdir(parents=True, exist_ok=True)
+    make_out(out)
     results = []
     for name in dict.fromkeys(suites or known):
         results.append(result := _run_suite(known[name], _device.default_device(), rounds))

@@ -4,7 +4,8 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from importlib import metadata
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +18,7 @@ from attn_core._declarations import Command
 from attn_core._errors import one_of
 from attn_core._registry import registry
 
+_HELP = {"help_option_names": ["-h", "--help"]}
 _PASS_THROUGH: dict[str, Any] = {
     "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
     "add_help_option": False,
@@ -24,12 +26,31 @@ _PASS_THROUGH: dict[str, Any] = {
 
 
 def _new_app(**options: Any) -> typer.Typer:
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **options)
+    return typer.Typer(
+        add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
+        context_settings=_HELP, **options,
+    )  # fmt: skip
+
+
+def _show_versions(is_asked: bool) -> None:
+    if is_asked:
+        say(f"attn-core {metadata.version('attn-core')}")
+        for distribution in sorted({each.distribution for each in registry().installed}):
+            say(distribution)
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_versions, is_eager=True, help="Show the versions and exit.")
+    ] = False,
+) -> None:
+    """Sparse and masked attention for PyTorch."""
 
 
 def _run_plugin_command(command: Command, name: str, arguments: list[str], epilog: str | None = None) -> None:
     app = _new_app()
-    app.command(epilog=epilog)(pkgutil.resolve_name(command.target))
+    app.command(epilog=epilog, context_settings=_HELP)(pkgutil.resolve_name(command.target))
     app(arguments, prog_name=name)
 
 
@@ -54,7 +75,7 @@ def _delegate(command: Command) -> Callable[[typer.Context], None]:
 
 
 def _build_app() -> typer.Typer:
-    app = _new_app(no_args_is_help=True, help="Sparse and masked attention for PyTorch.")
+    app = _new_app(no_args_is_help=True, callback=_options)
     for command in (each for plugin in registry().plugins for each in plugin.commands):
         app.command(command.name, help=command.help, **_PASS_THROUGH)(_delegate(command))
     app.command(**_PASS_THROUGH)(demo)

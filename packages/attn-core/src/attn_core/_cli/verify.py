@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
@@ -15,9 +16,11 @@ import typer
 
 from attn_core import _device, _resolution, _verified
 from attn_core._cli import report
+from attn_core._cli.options import path_option
 from attn_core._cli.output import progress, say
 from attn_core._conformance import worker
 from attn_core._declarations import Implementation
+from attn_core._errors import is_out_of_memory
 from attn_core._ops.contract import REFERENCE
 from attn_core._registry import registry
 
@@ -47,7 +50,8 @@ def run_worker(
         try:
             for line in process.stdout or ():
                 if not line.startswith(worker.PREFIX):
-                    last_words.extend(line.strip().splitlines())
+                    if not is_out_of_memory(last_words[0]):  # PyTorch adds advice below such an error
+                        last_words.extend(line.strip().splitlines())
                     continue
                 event = json.loads(line.removeprefix(worker.PREFIX))
                 case = event["case"]
@@ -89,16 +93,27 @@ def _verify_one(
     tell(f"{title} on {facts.name or facts.arch}: {counts}", "red" if outcome.failures else "green")
     for failure in outcome.failures:
         tell(f"  {failure}")
-    _verified.record(implementation, facts, passed=not outcome.failures)
+    if outcome.failures and all(map(is_out_of_memory, outcome.failures)):
+        tell("  Not recorded, since the device ran out of memory; free some and run it again", "yellow")
+        return False
+    try:
+        _verified.record(implementation, facts, passed=not outcome.failures)
+    except OSError as error:
+        tell(
+            f"  Not recorded, since {_verified.records_dir()} cannot be written ({error.strerror}); "
+            "set ATTN_CACHE_DIR to a folder that can",
+            "yellow",
+        )
     return not outcome.failures
 
 
 def _write(folder: Path, lines: list[str]) -> None:
     """The verdicts stand even where the folder is read-only."""
     machine = ", ".join(f"{name} {value}" for name, value in report.facts().items())
+    block = textwrap.indent("\n".join(lines), "    ")  # unlike a fence, no message can end it
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "verify.md").write_text("\n".join([machine, "", "```", *lines, "```", ""]), encoding="utf-8")
+        (folder / "verify.md").write_text(f"{machine}\n\n{block}\n", encoding="utf-8")
         report.join(folder)
     except OSError as error:
         say(f"No report, since {folder} cannot be written ({error.strerror}); --out takes another folder", "yellow")
@@ -109,7 +124,7 @@ def _write(folder: Path, lines: list[str]) -> None:
 def verify(
     backends: Annotated[list[str] | None, typer.Argument(help="By default ours that are made for this device.")] = None,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds allowed for each backend.")] = 900,
-    out: Annotated[Path, typer.Option(help="Folder for verify.md and report.md.")] = report.FOLDER,
+    out: Annotated[Path, path_option(help="Folder for verify.md and report.md.")] = report.FOLDER,
 ) -> None:
     """Run the conformance cases on this machine's GPU, or else its CPU, and record the result."""
     device = _device.default_device()

@@ -27,7 +27,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Packing | None, bool, 
 
 
 def _spoilt(q_offsets: Tensor, k_offsets: Tensor, queries: int, keys: int, longest: int) -> Tensor:
-    """bool [queries]: the rows that the kernels would get wrong, because the offsets break what was promised of them."""
+    """bool [queries]: the rows that the kernels would get wrong, because the offsets break their promises."""
     bounds = torch.stack([q_offsets.clamp(0, queries), k_offsets.clamp(0, keys)])
     lengths, tokens = bounds.diff(), torch.arange(queries, dtype=torch.int32, device=bounds.device)
     is_bad = (lengths > longest).any(0) | (lengths < 0).any() | bounds[:, 0].any()

@@ -69,7 +69,8 @@ def _masking(kernel: Kernel) -> Callable[..., Results]:
         needs_lse = with_lse or q.requires_grad or k.requires_grad or v.requires_grad
 
         def piece(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Results:
-            out, lse = kernel(*(x.transpose(1, 2) for x in (q, k, v)), bias, is_causal, scale, dropout, needs_lse)
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            out, lse = kernel(q, k, v, bias, is_causal, scale, dropout, needs_lse)
             return out.transpose(1, 2), lse
 
         out, lse = in_pieces(piece, q, k, v, bias)

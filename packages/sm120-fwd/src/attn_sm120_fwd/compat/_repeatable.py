@@ -24,8 +24,9 @@ class _Repeatable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: dict[str, Any], names: tuple[str, ...], *learnable: Tensor) -> tuple[Tensor, Tensor]:
         leaves = [x.detach().requires_grad_() for x in learnable]
+        arguments: dict[str, Any] = options | dict(zip(names, leaves, strict=True))
         with _deterministic_mode(), torch.enable_grad():
-            out, lse = attn_core.attention(**options | dict(zip(names, leaves, strict=True)) | {"return_lse": True})
+            out, lse = attn_core.attention(**arguments, return_lse=True)
         ctx.save_for_backward(out, *leaves)
         ctx.mark_non_differentiable(lse)
         return out.detach(), lse
@@ -43,6 +44,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool, return_ls
     options |= {"q": q, "k": k, "v": v}
     learnable = {name: x for name, x in options.items() if isinstance(x, Tensor) and x.requires_grad}
     if not (deterministic and learnable and torch.is_grad_enabled()):
-        return attn_core.attention(**options, return_lse=bool(return_lse))
+        return attn_core.attention(**options, return_lse=True) if return_lse else attn_core.attention(**options)
     out, lse = _Repeatable.apply(options, tuple(learnable), *learnable.values())
     return (out, lse) if return_lse else out

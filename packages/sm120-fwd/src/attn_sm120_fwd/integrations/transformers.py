@@ -1,5 +1,6 @@
 """`attn_core.attention` as an attention implementation of transformers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,17 +12,51 @@ from attn_core._ops import checks
 __all__ = ["register"]
 
 _NAME = "attn_kernels"
+# Models hand attention whatever they were called with. These say nothing that the mask does not.
+_NOT_FOR_ATTENTION = frozenset(
+    (
+        "cache_position", "deterministic", "labels", "logits_to_keep", "max_length_k", "max_length_q",
+        "num_items_in_batch", "output_hidden_states", "output_router_logits", "position_ids", "return_dict", "seq_idx",
+        "shift_labels", "use_cache",
+    )
+)  # fmt: skip
+_eager_only: dict[str, bool] = {}
 
 
 def register() -> str:
     """Returns the name to pass as `attn_implementation`."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
 
     AttentionInterface.register(_NAME, _forward)
     # Without a mask function of the same name, padding would be lost.
-    AttentionMaskInterface.register(_NAME, sdpa_mask)
+    AttentionMaskInterface.register(_NAME, _mask)
     return _NAME
+
+
+def _descendants(kind: type) -> Iterator[Any]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+@torch.compiler.assume_constant_result
+def _is_eager_only(module_name: str) -> bool:
+    """Whether the models beside this Python module cannot take SDPA's masks: bools, and None for a causal one.
+
+    Such models add to their mask, or join biases to it, and mean by None that all is visible.
+    """
+    from transformers import PreTrainedModel
+
+    if (folder := module_name.rpartition(".")[0]) not in _eager_only:
+        models = [each for each in _descendants(PreTrainedModel) if each.__module__.rpartition(".")[0] == folder]
+        _eager_only[folder] = bool(models) and not any(each._supports_sdpa for each in models)
+    return _eager_only[folder]
+
+
+def _mask(*, config: object = None, **description: Any) -> Tensor | None:
+    from transformers.masking_utils import eager_mask, sdpa_mask
+
+    return (eager_mask if any(_is_eager_only(each.__module__) for each in type(config).__mro__) else sdpa_mask)(config=config, **description)
 
 
 def _only_hides(mask: Tensor) -> bool:
@@ -29,16 +64,41 @@ def _only_hides(mask: Tensor) -> bool:
     return is_readable and bool(((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all())
 
 
+def _check_kept_apart(mask: Tensor | None, starts_q: Tensor, starts_k: Tensor, queries: int, keys: int) -> None:
+    """The model derives that mask from `position_ids`. Only FlashAttention's integration reads the offsets."""
+    of_query, of_key = (
+        torch.bucketize(torch.arange(count, device=starts.device), starts, right=True)
+        for starts, count in ((starts_q, queries), (starts_k, keys))
+    )
+    crosses = of_query[:, None] != of_key
+    if mask is not None:
+        crosses = crosses.to(mask.device) & (mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask)
+    if crosses.any():
+        raise ValueError(
+            f"cu_seq_lens_q is {starts_q.tolist()}, but the mask lets those sequences see each other; {_NAME!r} takes "
+            "it with position_ids that begin anew in each, no attention_mask, and use_cache=False"
+        )
+
+
 def _forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, dropout: float = 0.0,
     scaling: float | None = None, *, is_causal: bool | None = None, sliding_window: int | None = None,
-    softcap: float | None = None, s_aux: Tensor | None = None, position_bias: Tensor | None = None, **others: Any,
+    softcap: float | None = None, s_aux: Tensor | None = None, position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None, cu_seq_lens_k: Tensor | None = None, **others: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    if others.get("head_mask") is not None:
-        raise ValueError(f"head_mask is given; the implementation {_NAME!r} takes only None")
+    if attention_mask is not None:
+        others.pop("indices", None)  # DeepSeek's sparse attention, which has put its selection into the mask
+    for name, given in others.items():
+        if name not in _NOT_FOR_ATTENTION and given is not None and given is not False:
+            shown = "a tensor" if isinstance(given, Tensor) else repr(given)
+            raise ValueError(f"{name} is {shown}; the implementation {_NAME!r} takes only None")
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     mask, bias = None if attention_mask is None else attention_mask[..., : k.shape[1]], position_bias
-    causal = mask is None and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if cu_seq_lens_q is not None:
+        _check_kept_apart(mask, cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k, q.shape[1], k.shape[1])
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True) and not _is_eager_only(type(module).__module__)
+    causal = mask is None and bool(is_causal)
     if causal and q.shape[1] > 1:  # a prefill into a static cache, whose later keys are still empty
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
     if mask is not None and mask.is_floating_point():

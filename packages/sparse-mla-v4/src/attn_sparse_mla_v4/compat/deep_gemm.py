@@ -35,7 +35,9 @@ def _queries(q: Tensor | tuple[Tensor, Tensor | None], weights: Tensor) -> tuple
     values, scales = (q, None) if isinstance(q, Tensor) else _pair("q", q)
     is_mxfp8 = scales is not None and getattr(values, "dtype", None) == torch.float8_e4m3fn
     if is_mxfp8 or getattr(weights, "dtype", None) == torch.bfloat16:
-        raise UnimplementedError("q is MXFP8 or weights is bfloat16; they take e4m3 without scales or MXFP4, and float32")
+        raise UnimplementedError(
+            "q is MXFP8 or weights is bfloat16; they take e4m3 without scales or MXFP4, and float32"
+        )
     return values, scales
 
 

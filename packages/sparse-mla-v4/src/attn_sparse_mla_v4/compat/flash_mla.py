@@ -181,7 +181,13 @@ def flash_mla_with_kvcache(
         missing = "extra_k_cache" if extra_k_cache is None else "extra_indices_in_kvcache"
         raise ValueError(f"{missing} is None; a second pool takes both extra_k_cache and extra_indices_in_kvcache")
     result, lse = sparse_mla(
-        q, KVPool(k_cache, indices, topk_length), extra, scale=softmax_scale, sink=attn_sink, out=out, return_lse=True,
+        q,
+        KVPool(k_cache, indices, topk_length),
+        extra,
+        scale=softmax_scale,
+        sink=attn_sink,
+        out=out,
+        return_lse=True,
         batch_invariant=bool(enable_batch_invariant),
     )
     return result, _their_lse(lse).mT

@@ -1,16 +1,18 @@
 """Our attention layer in transformers' DeepSeek-V4 models."""
 
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from attn_core._custom_ops import without_backward
+from attn_sparse_mla_v4.integrations import _v4_inputs as inputs
 from attn_sparse_mla_v4.layer import snapshot
 from attn_sparse_mla_v4.layer.config import CSA, SLIDING, Rope, V4Config
 from attn_sparse_mla_v4.layer.pages import PAGE_TOKENS
-from attn_sparse_mla_v4.layer.projections import FloatProjections, LayerWeights
+from attn_sparse_mla_v4.layer.projections import FloatProjections, LayerWeights, linear_in_fp32
 from attn_sparse_mla_v4.layer.state import V4State, check_quantize
 from attn_sparse_mla_v4.layer.steps import Step
 
@@ -68,108 +70,133 @@ def _config(module: Any) -> V4Config:
     )  # fmt: skip
 
 
-def _weights(module: Any, ratio: int) -> LayerWeights:
+class _Unrounded(TorchFunctionMode):
+    """Under it a projection returns fp32. It is still the model's own module, with its adapters and hooks."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return (linear_in_fp32 if func is nn.functional.linear else func)(*args, **(kwargs or {}))
+
+
+def _weights(module: Any, ratio: int, device_type: str) -> LayerWeights:
+    """Of all the layer's work, only the model's own large projections follow autocast."""
+    autocast = partial(
+        torch.autocast, device_type, torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+    )
     compressors = [module.compressor] if ratio else []
     compressors += [module.compressor.indexer] if ratio == CSA else []
-    dense = [each for part in compressors for each in (part.kv_proj, part.gate_proj)]
-    dense += [module.compressor.indexer.scorer.weights_proj] if ratio == CSA else []
+    small = [each for part in compressors for each in (part.kv_proj, part.gate_proj)]
+    small += [module.compressor.indexer.scorer.weights_proj] if ratio == CSA else []
+
+    def dense(x: Tensor) -> list[Tensor]:
+        with _Unrounded():
+            return [each(x).float() for each in small]
+
+    def project(name: str, x: Tensor) -> Tensor:
+        with autocast():
+            return module.get_submodule(name)(x).to(x.dtype)
+
     projections = FloatProjections(
-        lambda x: (module.q_a_proj(x), module.kv_proj(x)), module.q_b_proj,
-        lambda latent: module.compressor.indexer.q_b_proj(latent), module.o_a_proj, module.o_b_proj,
-    )  # fmt: skip
+        lambda x: (project("q_a_proj", x), project("kv_proj", x)),
+        *(partial(project, name) for name in ("q_b_proj", "compressor.indexer.q_b_proj", "o_a_proj", "o_b_proj")),
+    )
     return LayerWeights(
-        projections, lambda x: [each(x) for each in dense], module.q_a_norm.weight.float(),
-        module.kv_norm.weight.float(), module.sinks.float(),
+        projections, dense, module.q_a_norm.weight.float(), module.kv_norm.weight.float(), module.sinks.float(),
         [(part.position_bias.float(), part.kv_norm.weight.float()) for part in compressors],
     )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class _Memory:
+class _Memory(NamedTuple):
     state: V4State
-    seen: int
-    """Tokens of each row so far, padding included."""
-    has_ended: Tensor
-    """Whether padding has followed a row's real tokens."""
+    is_real: Tensor
+    """[rows, tokens so far] on the CPU: false for padding."""
 
 
-def _recall(cache: Any, layer: int, x: Tensor) -> _Memory | None:
-    """Keeps the cache's own length, from which the model derives masks. Its keys only name the rows of the batch."""
-    if cache is None:
-        return None
-    memory: _Memory | None = getattr(cache.layers[layer], _MEMORY, None)
-    seen = int(cache.get_seq_length(layer))
-    if seen and (memory is None or memory.seen != seen):
+def _row_names(layer: Any, x: Tensor) -> Tensor:
+    """All that the cache's own keys hold. A static cache may have been given its shape already."""
+    like = layer.keys if layer.is_initialized and layer.keys.ndim == 4 else x.new_empty(0, 1, 0, 1, dtype=torch.float32)
+    names = torch.arange(len(x), device=x.device).to(like.dtype)
+    return names.view(-1, 1, 1, 1).expand(-1, like.shape[1], x.shape[1], like.shape[3])
+
+
+def _recall(cache: Any, number: int, x: Tensor) -> _Memory | None:
+    """The cache keeps its own length, from which the model derives masks."""
+    from transformers.cache_utils import DynamicSlidingWindowLayer, StaticSlidingWindowLayer
+
+    layer = cache.layers[number] if number < len(cache.layers) else None
+    if not isinstance(layer, (DynamicSlidingWindowLayer, StaticSlidingWindowLayer)):
         raise ValueError(
-            f"cache has {seen} tokens, of which enable_v4 saw {memory.seen if memory else 0}; "
+            f"cache is a {type(cache).__name__} whose layer {number} is {type(layer).__name__}; "
+            "enable_v4 takes a DynamicCache or StaticCache that was made with the model's config"
+        )
+    memory: _Memory | None = getattr(layer, _MEMORY, None)
+    if not (seen := int(cache.get_seq_length(number))):
+        return None
+    if memory is None or memory.is_real.shape[1] != seen:
+        raise ValueError(
+            f"cache has {seen} tokens, of which enable_v4 saw {memory.is_real.shape[1] if memory else 0}; "
             "it takes one that was neither cropped nor filled by another model"
         )
-    rows = torch.arange(len(x), dtype=torch.float32, device=x.device)
-    if seen and not torch.equal(cache.layers[layer].keys[:, 0, -1, 0], rows):
+    names = layer.keys[:, 0, 0, 0].cpu()
+    if len(memory.is_real) != len(x) or not torch.equal(names, _row_names(layer, x)[:, 0, 0, 0].cpu()):
         raise ValueError("cache has had its rows reordered, as by beam search; enable_v4 takes num_beams=1")
-    return memory if seen else None
+    if memory.state.lengths != memory.is_real.sum(1).tolist():
+        raise ValueError("cache was changed by a call that failed, or through a shallow copy; it takes a new one")
+    if memory.state._dtype != x.dtype:
+        raise ValueError(f"hidden_states has dtype {x.dtype}; this cache takes {memory.state._dtype}, as before")
+    return memory
 
 
-def _with_room(memory: _Memory | None, config: V4Config, quantize: bool, x: Tensor) -> _Memory:
+def _with_room(memory: _Memory | None, config: V4Config, quantize: bool, x: Tensor, length: int) -> V4State:
     rows, tokens, _ = x.shape
-    length, batch = tokens + (memory.seen if memory else 0), min(rows * tokens, max(rows, _CHUNK))
+    batch = min(rows * tokens, max(rows, _CHUNK))
     if memory and length <= memory.state.max_length and batch <= memory.state.max_batch:
-        return memory
+        return memory.state
     pages = -(-length * 5 // 4 // PAGE_TOKENS)
     state = V4State(
         config, sequences=rows, pages=rows * pages, max_length=pages * PAGE_TOKENS, max_batch=batch, quantize=quantize,
         dtype=x.dtype, device=x.device,
     )  # fmt: skip
-    if memory is None:
-        return _Memory(state, 0, torch.zeros(rows, dtype=torch.bool))
-    for row, kept in enumerate(memory.state.lengths):
-        snapshot.restore(state, row, kept, snapshot.snapshot(memory.state, row))
-    return replace(memory, state=state)
+    if memory:
+        for row, kept in enumerate(memory.state.lengths):
+            snapshot.restore(state, row, kept, snapshot.snapshot(memory.state, row))
+    return state
 
 
-def _check_positions(is_real: Tensor, position_ids: Tensor, memory: _Memory, ratio: int) -> Tensor:
-    """Returns `has_ended` after these tokens."""
-    counts = torch.tensor(memory.state.lengths)[:, None] + is_real.cumsum(1)
-    has_ended = memory.has_ended[:, None] | ((counts > 0) & ~is_real).cumsum(1).bool()
-    if (gaps := (is_real & has_ended).nonzero()).numel():
-        raise ValueError(
-            f"attention_mask has padding between the tokens of row {gaps[0, 0]}; it takes it only at the ends"
-        )
-    # Without entries only distances matter, and the model may then count padding too.
-    given, slots = position_ids.cpu().expand_as(counts), memory.seen + torch.arange(is_real.shape[1])
-    if (wrong := (is_real & (given != counts - 1) & (bool(ratio) | (given != slots))).nonzero()).numel():
-        row, token = wrong[0].tolist()
-        raise ValueError(
-            f"position_ids has {int(given[row, token])} at token {token} of row {row}; "
-            f"it takes {int(counts[row, token] - 1)}, the number of tokens before it"
-        )
-    return has_ended[:, -1]
-
-
-def _forward(
-    module: Any, config: V4Config, quantize: bool, hidden_states: Tensor, position_embeddings: object,
-    position_ids: Tensor, attention_mask: dict[str, Tensor], cache: Any = None, **_: object,
-) -> tuple[Tensor, None]:  # fmt: skip
-    if module.training and torch.is_grad_enabled():
-        raise ValueError("the model is in training mode, but enable_v4 gives no gradients; call model.eval()")
-    x, (rows, tokens, _size), (ratio,) = hidden_states, hidden_states.shape, config.ratios
-    # A real token sees itself.
-    is_real = (
-        attention_mask["sliding_attention"][:, 0, :, -tokens:].diagonal(dim1=1, dim2=2).expand(rows, -1).cpu() == 0
-    )
-    memory = _with_room(_recall(cache, module.layer_idx, x), config, quantize, x)
-    has_ended = _check_positions(is_real, position_ids, memory, ratio)
-
-    out, weights, step = torch.zeros_like(x), _weights(module, ratio), max(1, _CHUNK // rows)
-    for part in (slice(first, first + step) for first in range(0, tokens, step)):
+def _attend(state: V4State, weights: LayerWeights, x: Tensor, is_real: Tensor) -> Tensor:
+    out, step = torch.zeros_like(x), max(1, _CHUNK // len(x))
+    for part in (slice(first, first + step) for first in range(0, x.shape[1], step)):
         if chunks := {row: count for row, count in enumerate(is_real[:, part].sum(1).tolist()) if count}:
             where = is_real[:, part].nonzero().to(x.device).unbind(1)
-            memory.state.advance(chunks)
-            with torch.no_grad():
-                out[:, part][where] = Step(memory.state, 0, weights).run(x[:, part][where])
+            state.advance(chunks)
+            try:
+                out[:, part][where] = Step(state, 0, weights).run(x[:, part][where])
+            except BaseException:
+                state.abandon()
+                raise
+    return out
 
+
+@torch.compiler.disable  # it reads the masks, and a static cache makes `generate` compile the model
+def _forward(
+    module: Any, config: V4Config, quantize: bool, hidden_states: Tensor, position_embeddings: object,
+    position_ids: Tensor, attention_mask: dict[str, Tensor], cache: Any = None, **options: object,
+) -> tuple[Tensor, None]:  # fmt: skip
+    inputs.check_options(module, options)
+    x, (rows, tokens, _), (ratio,), number = hidden_states, hidden_states.shape, config.ratios, module.layer_idx
+    memory = None if cache is None else _recall(cache, number, x)
+    earlier = memory.is_real if memory else torch.zeros(rows, 0, dtype=torch.bool, device="cpu")
+    first_key = 0 if cache is None else int(cache.get_mask_sizes(tokens, number)[1])
+    is_real = inputs.real_tokens(attention_mask.get("sliding_attention"), rows, tokens, earlier, first_key, config.window)
+    if ratio:
+        inputs.check_compression(attention_mask.get("compression"), is_real, tokens)
+    inputs.check_positions(position_ids, is_real, tokens, ratio)
+
+    weights = _weights(module, ratio, x.device.type)
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        state = _with_room(memory, config, quantize, x, is_real.shape[1])
+        out = _attend(state, weights, x, is_real[:, -tokens:])
     if cache is not None:
-        names = torch.arange(rows, dtype=torch.float32, device=x.device).view(-1, 1, 1, 1).expand(-1, -1, tokens, -1)
-        cache.update(names, names, module.layer_idx)
-        setattr(cache.layers[module.layer_idx], _MEMORY, _Memory(memory.state, memory.seen + tokens, has_ended))
-    return out, None
+        names = _row_names(cache.layers[number], x)
+        cache.update(names, names, number)
+        setattr(cache.layers[number], _MEMORY, _Memory(state, is_real))
+    return without_backward("a model under enable_v4", out, x, *module.parameters()), None

@@ -17,7 +17,13 @@ from attn_core._ops.sparse_mla.options import VALUE_DIM
 from attn_sparse_mla_v4.layer import checkpoint
 from attn_sparse_mla_v4.layer.checkpoint import MATRICES, SHARDED, VECTORS
 from attn_sparse_mla_v4.layer.config import V4Config, check_config
-from attn_sparse_mla_v4.layer.projections import FloatProjections, Fp8Projections, LayerWeights, Projections, linear_in_fp32
+from attn_sparse_mla_v4.layer.projections import (
+    FloatProjections,
+    Fp8Projections,
+    LayerWeights,
+    Projections,
+    linear_in_fp32,
+)
 from attn_sparse_mla_v4.layer.state import V4State, check_state
 from attn_sparse_mla_v4.layer.steps import Step
 from attn_sparse_mla_v4.stages.quantized import BLOCK, FP8, Quantized

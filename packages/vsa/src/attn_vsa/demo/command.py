@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attn_core import explain
 from attn_core._bench.report import duration
 from attn_core._bench.timing import median_seconds
+from attn_core._cli.options import path_option
 from attn_core._cli.output import say
 from attn_core._device import default_device
 from attn_vsa._attention import checked_topk, video_sparse_attention
@@ -41,12 +42,12 @@ def _inputs(file: Path | None, grid_text: str | None, device: torch.device) -> t
 
 def demo(
     file: Annotated[
-        Path | None, typer.Option("--input", help="A safetensors file with q, k and v in raster order.")
+        Path | None, path_option("--input", help="A safetensors file with q, k and v in raster order.")
     ] = None,
     grid_text: Annotated[str | None, typer.Option("--grid", metavar="T,Y,X", help="The token grid.")] = None,
     sparsity: Annotated[float, typer.Option(help="The share of tiles to drop.")] = 0.8,
     backend: Annotated[str | None, typer.Option(help="Pin this backend.")] = None,
-    out: Annotated[Path, typer.Option(help="Folder for the picture, vsa.png.")] = Path("attn-results"),
+    out: Annotated[Path, path_option(help="Folder for the picture, vsa.png.")] = Path("attn-results"),
 ) -> None:
     """Run Video Sparse Attention on a generated clip or your own tensors, beside dense attention."""
     device = default_device()

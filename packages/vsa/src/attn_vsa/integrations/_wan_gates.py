@@ -4,10 +4,14 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+
+from attn_core._errors import one_of
+from attn_vsa.integrations import _wan_checkpoint
+from attn_vsa.integrations._wan_checkpoint import Checkpoint
 
 NAME = "to_gate_compress"
 _KEY = re.compile(rf"(?:.*\.)?(blocks\.\d+\.{NAME}\.\w+)")
@@ -19,27 +23,59 @@ def key(block: int, parameter: str) -> str:
     return f"blocks.{block}.{NAME}.{parameter}"
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    folder = path / "transformer" if (path / "transformer").is_dir() else path
-    files = [path] if path.is_file() else sorted(folder.glob("*.safetensors"))
-    if not files:
-        raise ValueError(f"gates is {str(path)!r}; it takes a safetensors file, a folder of them, or a state dict")
-    found: dict[str, Tensor] = {}
-    for file in files:
-        try:
-            with safe_open(file, framework="pt") as stored:
-                found |= {name: stored.get_tensor(name) for name in filter(_KEY.fullmatch, stored.keys())}
-        except SafetensorError as error:
-            raise ValueError(f"gates has {file}, which cannot be read ({error}); it takes safetensors") from None
-    return found
+def _gates_in(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    return {match[1]: value for name, value in checkpoint.items() if (match := _KEY.fullmatch(name))}
 
 
-def checked_weights(source: Source, blocks: int, width: int) -> dict[str, Tensor]:
-    """A weight and a bias for every block. The rest of the checkpoint is not read."""
-    if not isinstance(source, (str, os.PathLike, Mapping)):
-        raise TypeError(f"gates is {source!r}; it takes a safetensors file, a folder of them, or a state dict")
-    stored = source if isinstance(source, Mapping) else _read(Path(source).expanduser())
-    weights = {match[1]: value for name, value in stored.items() if (match := _KEY.fullmatch(name))}
+def _own(model: nn.Module, found: Mapping[Path, Checkpoint], where: str) -> dict[str, Tensor]:
+    """The gates of the checkpoint that has the model's other weights."""
+    own = {path: _gates_in(each) for path, each in found.items() if _wan_checkpoint.is_of(model, each, but=NAME)}
+    if (gates := list(own.values())) and all(_are_alike(gates[0], each) for each in gates[1:]):
+        return gates[0]
+    raise ValueError(
+        f"{where}, where {'several checkpoints have' if own else 'no checkpoint has'} this model's weights; "
+        f"gates takes one of the candidates, {one_of(own or found)}, or False for no gates"
+    )
+
+
+def _are_alike(first: Checkpoint, second: Checkpoint) -> bool:
+    """Variants of one checkpoint differ by their rounding."""
+    return first.keys() == second.keys() and all(
+        x.shape == second[name].shape and torch.allclose(x.float(), second[name].float(), rtol=2**-7, atol=2**-24)
+        for name, x in first.items()
+    )
+
+
+def given(model: nn.Module, source: Source) -> dict[str, Tensor]:
+    if isinstance(source, Mapping):
+        return _gates_in(source)
+    accepted = "it takes a safetensors file, a folder of them, a state dict, or False"
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(f"gates is {source!r}; {accepted}")
+    if (path := Path(source).expanduser()).is_file():
+        return _gates_in(_wan_checkpoint.read(path))
+    found = _wan_checkpoint.candidates(_wan_checkpoint.origins(str(path)))
+    if not found:
+        raise ValueError(f"gates is {str(path)!r}; {accepted}")
+    return _gates_in(*found.values()) if len(found) == 1 else _own(model, found, f"gates is {str(path)!r}")
+
+
+def dropped_in_loading(model: Any) -> dict[str, Tensor] | None:
+    """The gates of the checkpoint that the model came from, if that has any."""
+    if not (name := model.config.get("_name_or_path")):
+        return None
+    found = _wan_checkpoint.candidates(_wan_checkpoint.origins(str(name)))
+    where = f"gates is None, and the model was loaded from {str(name)!r}"
+    if not found:
+        raise ValueError(
+            f"{where}, whose files cannot be found to see if it has gates; "
+            "gates takes the checkpoint's folder, or False if it has none"
+        )
+    return (_own(model, found, where) or None) if any(map(_gates_in, found.values())) else None
+
+
+def check(weights: Mapping[str, Tensor], blocks: int, width: int) -> None:
+    """It takes a weight and a bias for every block."""
     shapes = {
         key(block, name): shape
         for block in range(blocks)
@@ -52,7 +88,6 @@ def checked_weights(source: Source, blocks: int, width: int) -> dict[str, Tensor
             raise ValueError(f"gates has {name} of shape {tuple(weights[name].shape)}; this model takes {shape}")
     if extra := sorted(weights.keys() - shapes.keys()):
         raise ValueError(f"gates has {extra[0]}; this model has {blocks} blocks, each with a weight and a bias")
-    return weights
 
 
 def projection(

@@ -1,7 +1,7 @@
 """VSA for diffusers' Wan transformer. See docs/diffusers.md."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -16,6 +16,8 @@ from attn_vsa.integrations._wan_processor import Step, WanVsaProcessor
 __all__ = ["VsaControl", "disable_vsa", "enable_vsa"]
 
 _ATTRIBUTE = "_attn_vsa_control"
+
+Gates = _wan_gates.Source | Literal[False] | None
 
 
 class VsaControl:
@@ -50,10 +52,18 @@ def _blocks(transformer: Any) -> list[Any]:
     return [module for module in transformer.blocks.modules() if isinstance(module, WanTransformerBlock)]
 
 
-def _new_gates(transformer: Any, blocks: list[Any], source: _wan_gates.Source | None) -> dict[nn.Module, nn.Linear]:
+def _gate_weights(transformer: Any, blocks: list[Any], source: Gates) -> dict[str, Tensor] | None:
+    if source is None:
+        is_settled = hasattr(transformer, _ATTRIBUTE) or all(hasattr(block, _wan_gates.NAME) for block in blocks)
+        return None if is_settled else _wan_gates.dropped_in_loading(transformer)
+    return None if source is False else _wan_gates.given(transformer, source)
+
+
+def _new_gates(transformer: Any, blocks: list[Any], weights: dict[str, Tensor] | None) -> dict[nn.Module, nn.Linear]:
     """From the checkpoint for every block, or else zeros for those that have no gate."""
     width = transformer.config.num_attention_heads * transformer.config.attention_head_dim
-    weights = None if source is None else _wan_gates.checked_weights(source, len(blocks), width)
+    if weights is not None:
+        _wan_gates.check(weights, len(blocks), width)
     gates = {}
     for number, block in enumerate(blocks):
         if weights or not hasattr(block, _wan_gates.NAME):
@@ -70,7 +80,7 @@ def enable_vsa(
     transformer: nn.Module,
     *,
     sparsity: float,
-    gates: _wan_gates.Source | None = None,
+    gates: Gates = None,
     trainable_gates: bool = False,
     tile: Sequence[int] = (4, 4, 4),
     backend: str | None = None,
@@ -83,7 +93,8 @@ def enable_vsa(
         transformer: a WanTransformer3DModel.
         sparsity: the share of tiles to drop, in [0, 1).
         gates: a FastVideo checkpoint to take the gate weights from: a safetensors file, the transformer's or the
-            pipeline's folder, or a state dict. Without gates there is no coarse output.
+            pipeline's folder, or a state dict. By default those of the checkpoint that the model was loaded from, if
+            it has any. False loads none. Without gates there is no coarse output.
         trainable_gates: let the gates learn, and create them as zeros where there are none. Otherwise loaded gates
             are frozen.
         tile: as for `video_sparse_attention`.
@@ -94,7 +105,8 @@ def enable_vsa(
     checks.check_flag("trainable_gates", trainable_gates)
     if backend is not None:
         registry().named(backend)
-    new_gates = _new_gates(transformer, blocks, gates) if gates is not None or trainable_gates else {}
+    weights = _gate_weights(transformer, blocks, gates)
+    new_gates = _new_gates(transformer, blocks, weights) if weights is not None or trainable_gates else {}
 
     for block in blocks:
         if block in new_gates:

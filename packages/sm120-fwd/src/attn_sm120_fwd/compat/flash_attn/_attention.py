@@ -30,7 +30,7 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     if with_lse and dropout:
         raise UnimplementedError(
-            f"return_attn_probs is True with a dropout_p of {dropout}; it takes False then, as no probabilities are kept"
+            f"return_attn_probs is True with a dropout_p of {dropout}; it takes False then, as none are kept"
         )
     result = _repeatable.attention(
         q, k, v, scale=scale, causal=bool(causal), window=window_of(window_size), softcap=softcap or None,
@@ -89,17 +89,21 @@ def flash_attn_varlen_func(
 @beside(or_theirs)
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`flash_attn_func` on [B, S, 3, H, D]."""
-    return flash_attn_func(*_unpacked("qkv", qkv), *args, **kwargs)
+    q, k, v = _unpacked("qkv", qkv)
+    return flash_attn_func(q, k, v, *args, **kwargs)
 
 
 @beside(or_theirs)
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`flash_attn_func` on [B, S, 2, Hkv, D]."""
-    return flash_attn_func(q, *_unpacked("kv", kv), *args, **kwargs)
+    k, v = _unpacked("kv", kv)
+    return flash_attn_func(q, k, v, *args, **kwargs)
 
 
 @beside(or_theirs)
-def flash_attn_varlen_qkvpacked_func(qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any) -> Any:
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
+) -> Any:
     """`flash_attn_varlen_func` on [T, 3, H, D]."""
     q, k, v = _unpacked("qkv", qkv)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
@@ -108,4 +112,5 @@ def flash_attn_varlen_qkvpacked_func(qkv: Tensor, cu_seqlens: Tensor, max_seqlen
 @beside(or_theirs)
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`flash_attn_varlen_func` on [T, 2, Hkv, D]."""
-    return flash_attn_varlen_func(q, *_unpacked("kv", kv), *args, **kwargs)
+    k, v = _unpacked("kv", kv)
+    return flash_attn_varlen_func(q, k, v, *args, **kwargs)

@@ -17,7 +17,9 @@ from attn_sm120_fwd.compat.flash_attn.rotary import check_tables, rotated
 def _per_sequence(name: str, x: Tensor, q: Tensor, ndim: int = 1) -> Tensor:
     checks.check_tensor(name, x, (torch.int32,), q.device)
     if x.ndim != ndim or len(x) != len(q):
-        raise ValueError(f"{name} has shape {tuple(x.shape)}; it takes [{len(q)}{', pages' * (ndim - 1)}], as q's batch")
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}; it takes [{len(q)}{', pages' * (ndim - 1)}], as q's batch"
+        )
     return x
 
 

@@ -100,9 +100,13 @@ def apply_rotary_emb_qkv_(
     interleaved: bool = False, seqlen_offsets: int | Tensor = 0, num_heads_q: int | None = None,
 ) -> Tensor:  # fmt: skip
     """Turns q and k of [B, S, 3, H, D], or of [B, S, num_heads_q + 2 Hkv, D]."""
-    sizes = [1, 1, 1] if qkv.ndim == 5 or num_heads_q is None else [num_heads_q, *[(qkv.shape[2] - num_heads_q) // 2] * 2]
+    sizes = (
+        [1, 1, 1] if qkv.ndim == 5 or num_heads_q is None else [num_heads_q, *[(qkv.shape[2] - num_heads_q) // 2] * 2]
+    )
     if qkv.ndim not in ((5,) if num_heads_q is None else (4, 5)) or sum(sizes) != qkv.shape[2]:
-        raise ValueError(f"qkv has shape {tuple(qkv.shape)}; it takes [B, S, 3, H, D] or [B, S, num_heads_q + 2 Hkv, D]")
+        raise ValueError(
+            f"qkv has shape {tuple(qkv.shape)}; it takes [B, S, 3, H, D] or [B, S, num_heads_q + 2 Hkv, D]"
+        )
     tables = [(cos, sin), (cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)]
     return _turn_parts(qkv, sizes, tables, interleaved, seqlen_offsets)
 
@@ -117,7 +121,7 @@ def apply_rotary_emb_kv_(
 
 
 class RotaryEmbedding(torch.nn.Module):
-    """Keeps the tables. With `scale_base` they are XPos's. Models subclass it, so its attributes have the usual names."""
+    """Keeps the tables. With `scale_base` they are XPos's. Models subclass it, and read its attributes."""
 
     inv_freq: Tensor
     scale: Tensor | None

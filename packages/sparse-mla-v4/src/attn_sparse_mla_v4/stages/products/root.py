@@ -35,7 +35,8 @@ def _reference(
 
 ROOT_FUSION = Stage(
     "root_fusion", _reference, writes=(*stem.WRITTEN, "unquantized", "index_rows", "unrounded_rows", "state", "cache"),
-    aligned=(*stem.ALIGNED, "unquantized", "index_weight", "index_rows", "unrounded_rows", "state", "ape", "gain", "cache"),
+    aligned=(*stem.ALIGNED, "unquantized", "index_weight", "index_rows", "unrounded_rows", "state", "ape", "gain",
+             "cache"),
     dims={**stem.DIMS, "index_dim": 128}, features=(*stem.FEATURES, "plain_cache_not_bf16"),
     kernel=partial(stem.launch, "root"),
 )  # fmt: skip

@@ -77,13 +77,15 @@ def flex_flash_attn_func(
             "gradients; call it under torch.no_grad()"
         )
 
-    options = {"mask": mask, "scale": softmax_scale, "softcap": softcap or None, "deterministic": deterministic}
     shape = q.shape[:2]
     if flattens_heads:
         checks.check_qkv(q[None], k[None], v[None])
         q, k, v = (x.unflatten(1, (k.shape[1], -1)).flatten(0, 1) for x in (q, k, v))
     head_sink = logits if by_row is None else None
-    out, lse = _repeatable.attention(q[None], k[None], v[None], sink=head_sink, return_lse=True, **options)
+    out, lse = _repeatable.attention(
+        q[None], k[None], v[None], mask=mask, scale=softmax_scale, softcap=softcap or None, sink=head_sink,
+        deterministic=deterministic, return_lse=True,
+    )  # fmt: skip
     out, lse = out.view(*shape, out.shape[3]), lse.view(shape)
     if by_row is not None:
         out, lse = (out * (lse - by_row).sigmoid().nan_to_num(0)[..., None]).to(out.dtype), lse.logaddexp(by_row)
@@ -95,6 +97,14 @@ def ffa_fa4_func(
     softmax_scale: float | None = None, softcap: float = 0.0, deterministic: bool = False, reuse_attn_arg: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, meta = flex_flash_attn_func(
-        q, k, v, q_ranges, k_ranges, attn_type_map, softmax_scale=softmax_scale, softcap=softcap, deterministic=deterministic
+        q,
+        k,
+        v,
+        q_ranges,
+        k_ranges,
+        attn_type_map,
+        softmax_scale=softmax_scale,
+        softcap=softcap,
+        deterministic=deterministic,
     )
     return out, meta.lse

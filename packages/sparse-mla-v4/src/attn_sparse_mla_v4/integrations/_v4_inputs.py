@@ -1,0 +1,87 @@
+"""Checks that a transformers call asks for what the layer computes: causal attention over one run of tokens a row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_HIDDEN = -1e4  # a bias at or below this leaves a key no weight
+_CELLS = 2**26  # of a mask, compared at once
+# They tell other parts of the model what to do.
+_NOT_FOR_ATTENTION = frozenset(
+    (
+        "cache_position", "deterministic", "input_ids", "num_items_in_batch", "output_hidden_states",
+        "output_router_logits", "return_dict", "shift_labels", "use_cache",
+    )
+)  # fmt: skip
+
+
+def check_options(module: Any, options: Mapping[str, object]) -> None:
+    if module.training and (torch.is_grad_enabled() or module.attention_dropout):
+        raise ValueError("the model is in training mode, but enable_v4 has no gradients or dropout; call model.eval()")
+    for name, value in {"output_attentions": module.config.output_attentions, **options}.items():
+        is_idle = value is None or (value is True if name == "is_causal" else value is False)
+        if not is_idle and name not in _NOT_FOR_ATTENTION:
+            raise ValueError(f"{name} is {value!r}; enable_v4 does not implement it, and takes only None")
+
+
+def real_tokens(mask: object, rows: int, tokens: int, earlier: Tensor, first_key: int, window: int) -> Tensor:
+    """Which of each row's tokens so far are no padding. The mask's columns begin at the token `first_key`."""
+    seen = earlier.shape[1]
+    is_additive = isinstance(mask, Tensor) and mask.is_floating_point() and mask.ndim == 4
+    if not isinstance(mask, Tensor) or not (
+        is_additive and len(mask) in (1, rows) and mask.shape[2] == tokens and mask.shape[3] >= seen + tokens - first_key
+    ):
+        found = f"{mask.dtype} of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
+        raise ValueError(
+            f"attention_mask gives the window {found}; enable_v4 takes a 2-D mask of padding, or an additive "
+            f"one of shape ({rows}, 1, {tokens}, {seen + tokens - first_key})"
+        )
+    mask = mask.expand(rows, -1, -1, -1)
+    # A real token sees itself.
+    is_real = torch.cat([earlier, (mask[:, 0].diagonal(seen - first_key, 1, 2) == 0).cpu()], dim=1)
+    is_key = torch.nn.functional.pad(is_real[:, first_key:], (0, first_key + mask.shape[3] - seen - tokens))
+    is_key, keys = is_key.to(mask.device)[:, None, None], first_key + torch.arange(mask.shape[3], device=mask.device)
+    for first in range(0, tokens, step := max(1, _CELLS // mask[:, :, 0].numel())):
+        part = mask[:, :, first : first + step]
+        queries = seen + first + torch.arange(part.shape[2], device=mask.device)[:, None]
+        is_visible = is_key & (keys <= queries) & (keys > queries - window)
+        if (is_wrong := torch.where(is_visible, part != 0, ~(part <= _HIDDEN))).any():
+            row, head, query, key = is_wrong.nonzero()[0].tolist()
+            raise ValueError(
+                f"attention_mask has {float(part[row, head, query, key]):g} in row {row}, for query {first + query} "
+                f"and key {key}; enable_v4 takes only padding and the model's causal window of {window}"
+            )
+    return is_real
+
+
+def check_compression(counts: object, is_real: Tensor, tokens: int) -> None:
+    """That mask ends with the number of real tokens before this call, and after each of its tokens."""
+    expected = torch.nn.functional.pad(is_real.cumsum(1), (1, 0))[:, -tokens - 1 :]
+    is_table = isinstance(counts, Tensor) and counts.ndim == 2 and len(counts) in (1, len(expected))
+    given = counts[:, -tokens - 1 :].cpu().expand(len(expected), -1) if isinstance(counts, Tensor) and is_table else None
+    if given is None or not torch.equal(given.long(), expected):
+        raise ValueError(
+            "attention_mask gives the compressors other padding than the window and the cache have; "
+            "enable_v4 takes the same for all"
+        )
+
+
+def check_positions(position_ids: Tensor, is_real: Tensor, tokens: int, ratio: int) -> None:
+    counts = is_real.cumsum(1)
+    if (gaps := (is_real & ((counts > 0) & ~is_real).cumsum(1).bool()).nonzero()).numel():
+        raise ValueError(
+            f"attention_mask has padding between the tokens of row {gaps[0, 0]}; it takes it only at the ends"
+        )
+    slots, counts, is_real = torch.arange(is_real.shape[1])[-tokens:], counts[:, -tokens:], is_real[:, -tokens:]
+    given = position_ids.cpu().expand_as(counts)
+    # Without entries only distances matter, and the model may then count padding too.
+    is_counted = (given == counts - 1) | ~is_real
+    is_fine = is_counted if ratio else is_counted | ((given == slots) | ~is_real).all(1, keepdim=True)
+    if (wrong := (~is_fine).nonzero()).numel():
+        row, token = wrong[0].tolist()
+        raise ValueError(
+            f"position_ids has {int(given[row, token])} at token {token} of row {row}; "
+            f"it takes {int(counts[row, token] - 1)}, the number of tokens before it"
+        )
