@@ -25,6 +25,7 @@ def names(value):
         ("Ampere+Tegra+PTX", "87+PTX"),
         ("Blackwell", "100a 103a 120 121+PTX"),
         ("Common", "80 86 89 90a 100a 120"),
+        ("8.8;10.7a;Rubin", "88 107+PTX 107a"),
         ("none", ""),
     ],
 )

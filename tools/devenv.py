@@ -19,6 +19,12 @@ VENV = ROOT / ".venv"
 sys.path.insert(0, str(ROOT / "tools" / "build"))
 from attn_build import archs  # noqa: E402
 
+# No compiled part of those libraries is loaded, so the wheels for any Python will do.
+_ONLY_FILES = (
+    "--no-deps", "--no-compile", "--no-build-isolation", "--upgrade", "--python-version=3.12",
+    "--ignore-requires-python",
+)  # fmt: skip
+
 
 def _run(*command: object) -> None:
     if subprocess.run([str(word) for word in command], cwd=ROOT, check=False).returncode:
@@ -48,8 +54,7 @@ def _install_libraries(folder: Path) -> None:
     os.environ.update(FLASH_ATTENTION_SKIP_CUDA_BUILD="TRUE", FLASH_ATTENTION_FORCE_BUILD="TRUE")
     for requirement in listing.read_text().split() if listing.exists() else ():
         name = requirement.partition("==")[0]
-        options = ["--no-deps", "--no-compile", "--no-build-isolation", "--python-version", "3.12", "--upgrade"]
-        _install_if_changed(name, [*options, "--target", str(VENV / "libraries" / name), requirement], [])
+        _install_if_changed(name, [*_ONLY_FILES, "--target", str(VENV / "libraries" / name), requirement], [])
 
 
 def _install_actionlint() -> None:

@@ -26,19 +26,23 @@ _SIZES = {
         "linear_key_head_dim", "linear_value_head_dim", "global_head_dim", "hidden_size_per_layer_input",
     ): 8,
     ("kv_lora_rank", "q_lora_rank", "o_lora_rank", "index_head_dim", "mamba_d_state", "mamba_chunk_size"): 16,
-    ("num_experts_per_tok", "moe_topk", "o_groups"): 2,
+    ("num_experts_per_tok", "moe_topk", "o_groups", "moe_k", "num_experts_per_token"): 2,
     ("n_group", "topk_group", "first_k_dense_replace"): 1,
     ("sliding_window", "attention_chunk_size", "local_attention", "index_topk"): 6,
     ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"): 0,
 }  # fmt: skip
 _SMALL = {name: size for names, size in _SIZES.items() for name in names}
+_OFTEN_UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
 
 
 def _shrunk(kind, settings):
     changes = {name: size for name, size in _SMALL.items() if type(settings.get(name)) is int and settings[name]}
+    changes |= {name: _SMALL[name] for name in _OFTEN_UNSET if settings.get(name, 0) is None}
     for name, inner in getattr(kind, "sub_configs", {}).items():
         if isinstance(settings.get(name), dict):
-            own = transformers.CONFIG_MAPPING[settings[name]["model_type"]] if inner is transformers.AutoConfig else inner
+            own = (
+                transformers.CONFIG_MAPPING[settings[name]["model_type"]] if inner is transformers.AutoConfig else inner
+            )
             changes[name] = _shrunk(own, settings[name])
     if isinstance(kinds := settings.get("layer_types"), list):
         changes["layer_types"] = (list(dict.fromkeys(kinds)) * 4)[:4]

@@ -149,3 +149,11 @@ def test_a_record_of_format_1_is_found(unproven, monkeypatch):
     path.parent.mkdir(parents=True)
     path.write_text('{"format": 1, "op": "attention", "backend": "tuned", "passed": true}')
     assert explained().selected == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("target", "capability", "runs"),
+    [("sm_80", (8, 7), False), ("sm_87", (8, 7), True), ("sm_87", (8, 9), False), ("sm_100f", (10, 1), False)],
+)
+def test_jetsons_take_only_their_own_machine_code(tmp_path, target, capability, runs):
+    assert _images.Image("any", target, False, tmp_path, "", 13).runs_on(capability) == runs

@@ -22,7 +22,9 @@ def install(monkeypatch, tmp_path):
     site, adapters = tmp_path / "site", tuple(f"attn_backend_select.backends.{name}" for name in _LIBRARIES)
     site.mkdir()
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setattr(_stand_in, "_originals", {})
+    monkeypatch.setattr(_stand_in, "_installed", [])
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setenv("ATTN_REPLACE", "")
 
     def forget():
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(_LIBRARIES + adapters)}

@@ -1,15 +1,19 @@
 """The adapters, on the CPU, against fakes."""
 
+import ast
+import inspect
 import sys
 from types import ModuleType
 
 import fake_libraries
+import libraries
 import pytest
 import torch
 
-from attn_core import Sequences, _stand_in, attention, explain, use_backend
+from attn_core import Sequences, attention, explain, use_backend
 from attn_core._conformance.runner import Declined, cases_of, run_case
 from attn_core._registry import registry
+from attn_core._stand_in import Module, StandIn
 
 RELEASES = {
     "flash-attn-2": ("flash-attn", "2.8.3"),
@@ -71,7 +75,7 @@ def test_the_original_is_called_when_ours_stands_in_its_place(install, pretend, 
     vars(ours).update(__all__=["flash_attn_func"], flash_attn_func=attention)
     monkeypatch.setitem(sys.modules, "ours", ours)
     for _ in range(2):
-        _stand_in.install("flash_attn.cute", "ours", ())
+        StandIn(name="ours", modules=[Module("flash_attn.cute", "ours")]).install()
     from flash_attn.cute import flash_attn_func
 
     with use_backend("flash-attn-4"):
@@ -80,10 +84,48 @@ def test_the_original_is_called_when_ours_stands_in_its_place(install, pretend, 
     assert fake_libraries.calls == ["flash-attn-4"]
 
 
-def test_our_stand_in_is_never_taken_for_the_library(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_mla", sys.modules["attn_core"])
-    with pytest.raises(ImportError, match="flash_mla has no attention of its own"):
-        _stand_in.original("flash_mla", "attention")
+@pytest.mark.parametrize("kind", ["func", "varlen_func"])
+@pytest.mark.parametrize(
+    ("family", "library", "file"),
+    [
+        ("flash_2", "flash-attn", "flash_attn/flash_attn_interface.py"),
+        ("flash_3", "flash-attn", "hopper/flash_attn_interface.py"),
+        ("flash_4", "flash-attn-4", "flash_attn/cute/interface.py"),
+    ],
+)
+def test_the_fakes_take_their_arguments_as_the_libraries_do(family, library, file, kind):
+    """Their kernels need a GPU, where test_gpu_backends.py runs them."""
+    tree = ast.parse((libraries.folder(library) / file).read_text())
+    (function,) = (each for each in tree.body if getattr(each, "name", None) == f"flash_attn_{kind}")
+    theirs = [each.arg for each in function.args.args]
+    for place, each in enumerate(inspect.signature(getattr(fake_libraries, f"{family}_{kind}")).parameters.values()):
+        assert each.name in theirs if each.kind is each.KEYWORD_ONLY else each.name == theirs[place]
+
+
+@pytest.mark.parametrize("backend", ["flash-attn-2", "flash-attn-3", "flash-attn-4"])
+def test_a_sequence_beyond_longest_is_nan_and_the_others_are_right(install, pretend, monkeypatch, backend):
+    pretend("H100")
+    install(*RELEASES[backend])
+    x, offsets = torch.randn(30, 2, 64).half(), torch.tensor([0, 5, 30], dtype=torch.int32)
+    sequences = Sequences(q_offsets=offsets, k_offsets=offsets, longest=10)
+    with pytest.raises(ValueError, match="longest"):
+        attention(x, x, x, sequences=sequences, backend=backend)
+    monkeypatch.setattr("attn_core._ops.checks.reads_contents", lambda _: False)  # as on a GPU
+    out = attention(x, x, x, sequences=sequences, backend=backend)
+    assert out[5:].isnan().all()
+    torch.testing.assert_close(out[:5], attention(*[x[None, :5]] * 3, backend="reference")[0], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("backend", ["flash-attn-2", "sdpa-math"])
+@pytest.mark.parametrize(("batch", "kv_heads"), [(3, 2), (1, 4), (1, 1)])
+def test_a_call_too_large_for_32_bits_is_cut(install, pretend, monkeypatch, backend, batch, kv_heads):
+    pretend("H100")
+    install(*RELEASES["flash-attn-2"])
+    q, k, v = (torch.randn(batch, 9, heads, 64).half() for heads in (4, kv_heads, kv_heads))
+    monkeypatch.setattr("attn_backend_select.backends._layout.MOST_ELEMENTS", 9 * 64 + 1)
+    got, exact = (attention(q, k, v, causal=True, backend=name) for name in (backend, "reference"))
+    torch.testing.assert_close(got, exact, atol=2e-3, rtol=2e-3)
+    assert len(fake_libraries.calls) == 4 * batch * (backend == "flash-attn-2")
 
 
 def test_a_build_without_a_backward_is_passed_over(install, pretend):

@@ -163,3 +163,79 @@ def test_compiling_and_capturing(backend, training, kind):
         captured = results(attention)
     graph.replay()
     close(captured)
+
+
+OUTSIDE = [None, *(each.name for each in IMPLEMENTATIONS if each.op == "attention" and each.name != "sdpa-math")]
+
+
+def with_gradients(qkv, grad, backend, **options):
+    """Without them, where the backend has no backward."""
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    if explain(attention, *leaves, **options, backend=backend).selected:
+        out = attention(*leaves, **options, backend=backend)
+        return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+    if not explain(attention, *qkv, **options, backend=backend).selected:
+        pytest.skip("not installed, or not for this call")
+    return [attention(*qkv, **options, backend=backend)]
+
+
+def assert_near(got, qkv, grad, limit=2e-2, **options):
+    for name, x, exact in zip(
+        "oqkv", got, with_gradients([x.float() for x in qkv], grad.float(), "reference", **options), strict=False
+    ):
+        assert (x - exact).norm() <= limit * exact.norm(), name
+
+
+@pytest.mark.parametrize("backend", OUTSIDE)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("tokens", [704, 640, 700, 64])
+def test_scores_so_low_that_a_missing_key_would_overflow(backend, causal, tokens):
+    torch.manual_seed(0)
+    *qkv, grad = torch.randn(4, 1, tokens, 4, 64, device=GPU, dtype=torch.float16)
+    qkv[0][..., 0], qkv[1][..., 0] = 31, -31
+    assert_near(with_gradients(qkv, grad, backend, causal=causal), qkv, grad, causal=causal)
+
+
+@pytest.mark.parametrize("backend", OUTSIDE)
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("view", ["offset", "flat", "broadcast", "transposed"])
+def test_a_gradient_with_any_strides(backend, compiles, view):
+    torch.manual_seed(0)
+    qkv, wide = (
+        torch.randn(shape, device=GPU, dtype=torch.bfloat16) for shape in ((3, 2, 256, 4, 128), (2, 256, 4, 131))
+    )
+    grad = {
+        "offset": wide[..., 3:],
+        "flat": wide.flatten()[1 : 1 + qkv[0].numel()].view_as(qkv[0]),
+        "broadcast": wide[:1, :1, :, :128].expand_as(qkv[0]),
+        "transposed": qkv[0].mT.contiguous().mT,
+    }[view]
+    got = with_gradients(qkv, grad, backend)
+    if compiles and len(got) > 1:
+        torch._dynamo.reset()
+        leaves = [x.detach().requires_grad_() for x in qkv]
+        out = torch.compile(attention, backend="aot_eager")(*leaves, backend=backend)
+        got = [out, *torch.autograd.grad(out, leaves, grad)]
+    assert_near(got, qkv, grad)
+
+
+@pytest.mark.parametrize("backend", OUTSIDE)
+def test_a_sequence_beyond_longest_is_right_or_nan(backend):
+    x, offsets = torch.randn(650, 2, 64, device=GPU).half(), torch.tensor([0, 50, 650], dtype=torch.int32, device=GPU)
+    exact = attention(x, x, x, sequences=Sequences(q_offsets=offsets, k_offsets=offsets), backend="reference")
+    out, *_ = with_gradients(
+        [x] * 3, x, backend, sequences=Sequences(q_offsets=offsets, k_offsets=offsets, longest=100)
+    )
+    rows = slice(50 if out[50:].isnan().all() else 650)
+    torch.testing.assert_close(out[rows], exact[rows], atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("backend", OUTSIDE)
+def test_more_than_2_to_the_31_elements(backend):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 70 * 2**30:
+        pytest.skip("needs 70 GiB of free memory")
+    x = torch.randn(520, 1024, 32, 128, device=GPU, dtype=torch.bfloat16)
+    some = [0, 259, 260, 511, 512, 519]
+    got = [each[some] for each in with_gradients([x] * 3, x, backend, causal=True)]
+    assert_near(got, [x[some]] * 3, x[some], causal=True, limit=5e-2)

@@ -1,14 +1,20 @@
 """The truth table of TransformerEngine's choice, and the correction of an installed one."""
 
+import enum
+import importlib
 import os
+import random
 import sys
 from types import SimpleNamespace
 
+import libraries
 import pytest
 import torch
+from packaging.version import Version
 
 from attn_backend_select.compat import transformer_engine
 from attn_backend_select.compat.transformer_engine import AttentionParams, get_attention_backend
+from attn_core import _device
 
 FA2, FA3, FA4 = "flash-attn==2.8.3", "flash-attn-3==3.0.0", "flash-attn-4==4.0.0b43"
 UTILS = "transformer_engine.pytorch.attention.dot_product_attention.utils"
@@ -84,7 +90,8 @@ def test_row_18_slow_is_still_valid():
         ("12.0", params(), (FA3,), "unfused"),
         ("8.9", params(256), ("flash-attn==2.5.4",), "unfused"),
         ("10.0", params(), ("flash-attn==2.7.2",), "unfused"),
-        ("8.0", params(), ("flash-attn==2.8.4",), "unfused"),
+        ("8.0", params(), ("flash-attn==2.8.4",), "2"),
+        ("8.0", params(), ("flash-attn==2.8.5",), "unfused"),
         ("8.0", params(qkv_dtype=torch.float32), (FA2,), "unfused"),
         ("8.0", params(qkv_layout="t3hd", pad_between_seqs=True), (FA2,), None),
     ],
@@ -137,29 +144,59 @@ def test_a_bad_parameter_names_itself(changes):
         get_attention_backend(params(**changes))
 
 
-FAULTY = """
-import os
-from packaging.version import Version
-from attn_core import _device
-
-def get_attention_backend(params):
-    flash, fused = (int(os.environ.get(f"NVTE_{name}_ATTN", 1)) for name in ("FLASH", "FUSED"))
-    gpu, width = _device.query(None).capability, max(params.head_dim_qk, params.head_dim_v)
-    is_listed = width <= 192 or gpu in ((8, 0), (9, 0), (10, 0), (12, 0))
-    flash = flash and width <= 256 and not width % 8 and is_listed and params.attn_mask_type == "no_mask"
-    fused = fused and width <= 128
-    use_flash = flash and not (fused and gpu >= (9, 0))
-    version, kind = Version("2.8.3") if flash else None, "its own" if fused else None
-    return use_flash, version, fused and not use_flash, kind, not flash and not fused, [flash, fused, True]
-"""
+@pytest.fixture
+def theirs(install, monkeypatch):
+    """TransformerEngine's own module, with flash-attn 2.8.3, and a cuDNN that takes head dims up to 128."""
+    monkeypatch.syspath_prepend(libraries.folder("transformer-engine"))
+    parents = UTILS.split(".")[:-1]
+    libraries.hollow(*(".".join(parents[:count]) for count in range(1, len(parents) + 1)))
+    unused = (
+        "attention.inference constants cpp_extensions cpu_offload export jit quantization quantized_tensor tensor utils"
+    )
+    libraries.stub("transformer_engine_torch", *(f"transformer_engine.pytorch.{name}" for name in unused.split()))
+    sys.modules["transformer_engine"].__version__ = "2.21.0"
+    utils = importlib.import_module(UTILS)
+    utils.get_device_compute_capability = lambda _=None: _device.query(None).capability
+    utils.get_cudnn_version = lambda: (9, 19, 0)
+    utils.is_in_onnx_export_mode = utils.is_cpu_offload_enabled = lambda: False
+    utils.FusedAttnBackend = enum.IntEnum("FusedAttnBackend", {"No_Backend": -1, "F16_arbitrary_seqlen": 1, "FP8": 2})
+    utils._get_fused_attn_backend = lambda **call: (
+        1 if max(call["head_dim_qk"], call["head_dim_v"]) <= 128 else -1,
+        "",
+    )
+    utils.FlashAttentionUtils.version = Version("2.8.3")
+    utils.FlashAttentionUtils.set_flash_attention_version()
+    return utils
 
 
 @pytest.fixture
-def corrected(install):
-    install("transformer-engine", "2.20", {UTILS.replace(".", "/") + ".py": FAULTY})
+def corrected(theirs):
     transformer_engine.install()
     transformer_engine.install()
-    return sys.modules[UTILS].get_attention_backend
+    return lambda problem: theirs.get_attention_backend(theirs.AttentionParams(**vars(problem)))
+
+
+def test_the_parameters_are_its_own(theirs):
+    assert vars(AttentionParams()) == vars(theirs.AttentionParams())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ours_finds_the_flash_attention_that_it_finds(monkeypatch, theirs, corrected, pretend, seed):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    draw, flash = random.Random(seed), theirs.FlashAttentionUtils
+    flash.v4_is_installed, flash.fa4_version = True, Version("4.0.0b43")
+    choices = {
+        "qkv_layout": ["thd_thd_thd"], "attention_dropout": [0.1], "softcap": [30.0], "max_seqlen_q": [64],
+        "is_training": [False], "deterministic": [True], "context_parallel": [True], "pad_between_seqs": [True],
+        "attn_mask_type": ["causal", "causal_bottom_right", "arbitrary"], "softmax_type": ["learnable"],
+        "core_attention_bias_type": ["post_scale_bias"],
+    }  # fmt: skip
+    for _ in range(100):
+        changes = {name: draw.choice(choices[name]) for name in draw.sample(sorted(choices), 3)}
+        gpu, (width, value_width) = draw.choice(["8.0", "10.0"]), draw.choice([(64, 64), (128, 96), (256, 256)])
+        problem = params(width, head_dim_v=value_width, window_size=(-1, -1), **changes)
+        pretend(gpu)
+        assert chosen(gpu, problem, FA2, FA4) == name_of(corrected(problem)), (gpu, width, value_width, changes)
 
 
 @rows
@@ -172,11 +209,11 @@ def test_an_installed_one_is_corrected(monkeypatch, corrected, pretend, row, gpu
         assert os.environ == before
 
 
-def test_its_other_rules_stay_its_own(monkeypatch, corrected, pretend):
+def test_its_other_rules_stay_its_own(monkeypatch, theirs, corrected, pretend):
     pretend("B300")
-    assert name_of(corrected(params(256, attn_mask_type="padding"))) == "unfused"
-    assert corrected(params(**THD))[3] == "its own"
-    assert corrected(params()) == corrected.__wrapped__(params())
+    assert name_of(corrected(params(256, attn_mask_type="arbitrary"))) == "unfused"
+    assert corrected(params(**THD))[3] is theirs.FusedAttnBackend.F16_arbitrary_seqlen
+    assert corrected(params()) == theirs.get_attention_backend.__wrapped__(theirs.AttentionParams(**vars(params())))
     monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
     assert (name_of(corrected(params(256))), name_of(corrected(params(**THD)))) == ("unfused", "fused")
 

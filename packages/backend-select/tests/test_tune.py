@@ -3,7 +3,9 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
+import fake_libraries
 import pytest
 import torch
 
@@ -119,3 +121,14 @@ def test_an_interrupted_write_leaves_the_old_file(attn, machine, monkeypatch):
 def test_bad_input(attn, options, message):
     assert message in attn("tune", *options.split(), status=1)
     assert not tuning_file.path().parent.exists()
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("busy")])
+def test_a_passing_failure_leaves_a_good_entry(attn, machine, monkeypatch, error):
+    attn(*TUNE)
+    before = tuning_file.path().read_bytes()
+    monkeypatch.setattr(fake_libraries, "_flash_2", mock.Mock(side_effect=error))
+    attn(*TUNE, status=1)
+    if isinstance(error, torch.OutOfMemoryError):
+        attn(*TUNE, "--causal", status=1)
+    assert tuning_file.path().read_bytes() == before

@@ -1,11 +1,11 @@
 """The other libraries' interfaces against SDPA, on the CPU and on a GPU."""
 
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from attn_sm120_fwd.compat import flash_attn, flash_attn_cute, magi
 
@@ -100,15 +100,29 @@ def test_the_cache_is_appended_to_with_rotation(form, interleaved):
     torch.testing.assert_close([x.flip(0) if form == "rows" else x.view(2, 20, 2, 64) for x in caches], [k_old, v_old])
 
 
-def test_an_append_that_overflows_writes_nothing_outside_the_cache():
-    memory, new = torch.zeros(2, 3, 8, 1, 64).half(), torch.ones(1, 4, 1, 64).half()
-    arguments = new, *memory[:, 1:2], new, new
-    if memory.is_cuda:
-        flash_attn.flash_attn_with_kvcache(*arguments, cache_seqlens=6)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cache_seqlens": [3, 60]}, "before 8 new tokens in a cache of 64"),
+        ({"cache_seqlens": [3, -1]}, "cache_seqlens"),
+        ({"cache_batch_idx": [0, 2]}, r"cache_batch_idx\[1\] is 2"),
+        ({"cache_batch_idx": [0, -1]}, r"cache_batch_idx\[1\] is -1"),
+        ({"block_table": [[0], [2]]}, r"block_table\[1, 0\] is 2"),
+    ],
+)
+def test_tokens_that_would_be_lost_raise_on_the_host_and_give_nan_on_a_device(changes, message):
+    caches, new = torch.zeros(2, 2, 64, 1, 64).half(), torch.ones(2, 8, 1, 64).half()
+    options = {name: ints(*values) for name, values in {"cache_seqlens": [3, 3], **changes}.items()}
+    if caches.is_cuda:
+        out = flash_attn.flash_attn_with_kvcache(new, *caches, new, new, **options)
+        assert out[0].isfinite().all()
+        assert out[1].isnan().all()
     else:
-        with pytest.raises(ValueError, match=r"k_lengths\[0\] is 10; it takes 0 to 8"):
-            flash_attn.flash_attn_with_kvcache(*arguments, cache_seqlens=6)
-    assert memory.sum() == memory[:, 1, 6:].sum() == 256 * memory.is_cuda
+        with pytest.raises(ValueError, match=message):
+            flash_attn.flash_attn_with_kvcache(new, *caches, new, new, **options)
+    assert caches.sum() == caches[:, 0, 3:11].sum() == 1024 * caches.is_cuda
+    with pytest.raises(ValueError, match="is 60; it takes 0 to 56"):
+        flash_attn.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=60)
 
 
 @pytest.mark.parametrize("steps", [[6, 4, 3, 6, 1], [6, 4, 0, 0, 0, 6]], ids=["fast", "hybrid"])
@@ -146,8 +160,12 @@ def test_magis_sinks_and_indices():
         torch.testing.assert_close(
             (out.float(), meta.lse), (plain * (lse - total).exp()[..., None], total), rtol=0, atol=4e-3
         )
-    out, _ = magi.flex_flash_attn_func(q, k, v, index_attn_indices=ints(7, 2, -1).expand(5, 2, 3))
-    check(out, q, k, v, (torch.arange(9) % 5 == 2).expand(5, 9))
+    tokens = ints([7, 2], [0, 8])  # for each KV head
+    rows = torch.nn.functional.pad(tokens * 2 + ints([0], [1]), (0, 1), value=-1)
+    out, _ = magi.flex_flash_attn_func(q, k, v, index_attn_indices=rows.expand(5, 2, 3))
+    for head, own in enumerate(tokens):
+        group, visible = slice(2 * head, 2 * head + 2), torch.isin(torch.arange(9), own).expand(5, 9)
+        check(out[:, group], q[:, group], k[:, head, None], v[:, head, None], visible)
 
 
 def test_what_is_not_implemented_is_refused():
@@ -158,21 +176,28 @@ def test_what_is_not_implemented_is_refused():
         magi.flex_flash_attn_func(q[0], q[0], q[0], ints([0, 2]), ints([0, 2]), return_max_logits=True)
 
 
-PROGRAM = """
-from attn_sm120_fwd.compat import flash_attn as two, flash_attn_cute as four, magi
-for module in ({order}, magi):
-    module.install()
-from flash_attn import flash_attn_with_kvcache
-from flash_attn.cute import flash_attn_func
-from magi_attention.functional.flex_flash_attn import flex_flash_attn_func
-print(flash_attn_with_kvcache is two.flash_attn_with_kvcache, flash_attn_func is four.flash_attn_func)
-print(flex_flash_attn_func is magi.flex_flash_attn_func)
-"""
+def test_packed_tensors_and_a_window_as_a_tensor():
+    qkv, ends, window = normal(1, 9, 3, 2, 64), ints(0, 9), torch.tensor([2, 0])
+    visible = lower_right(9, 9).triu(-2)
+    for out in (
+        flash_attn.flash_attn_qkvpacked_func(qkv, window_size=window)[0],
+        flash_attn.flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], window_size=window.unbind())[0],
+        flash_attn.flash_attn_varlen_qkvpacked_func(qkv[0], ends, 9, window_size=window),
+        flash_attn.flash_attn_varlen_kvpacked_func(qkv[0, :, 0], qkv[0, :, 1:], ends, ends, 9, 9, window_size=window),
+    ):
+        check(out, *qkv[0].unbind(1), visible)
 
 
-@pytest.mark.parametrize("order", ["two, four", "four, two"])
-def test_install(order):
-    printed = subprocess.check_output(
-        [sys.executable, "-W", "error::UserWarning", "-c", PROGRAM.format(order=order)], text=True
-    )
-    assert printed.split() == ["True"] * 3
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_deterministic_gradients_repeat(reentrant):
+    qkv = normal(1, 700, 3, 2, 64).requires_grad_()
+
+    def gradient(**options):
+        call = partial(flash_attn.flash_attn_qkvpacked_func, causal=True, **options)
+        qkv.grad = None
+        (call(qkv) if reentrant is None else checkpoint(call, qkv, use_reentrant=reentrant)).square().sum().backward()
+        return qkv.grad
+
+    assert torch.equal(gradient(deterministic=True), gradient(deterministic=True))
+    torch.testing.assert_close(gradient(deterministic=True), gradient(), rtol=0, atol=4e-2)
+    assert not torch.are_deterministic_algorithms_enabled()

@@ -104,3 +104,18 @@ def test_a_graph_follows_a_new_mask_and_a_compiled_call_agrees():
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_under_compute_sanitizer(tool):
     sanitize(tool, "attention_(forward|plan|merge)", Path(__file__).with_name("launch_attention.py"))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("form", ["dense", "slices"])
+def test_a_prepared_mask_follows_its_tensors(form, mode):
+    q = normal(1, 1024, 2, 64)
+    with mode():
+        old, new = (masks.documents(torch.tensor([0, cut, 1024], device=GPU)) for cut in (256, 700))
+        old, new = (masks.dense(each, 1024, 1024) if form == "dense" else each for each in (old, new))
+        prepared = prepare_mask(old, q, q)
+        tensors = [[each] if form == "dense" else vars(each).values() for each in (old, new)]
+        for target, source in zip(*tensors, strict=True):
+            if isinstance(target, torch.Tensor):
+                target.copy_(source)
+        assert torch.equal(attention(q, q, q, mask=prepared), attention(q, q, q, mask=new))

@@ -7,6 +7,8 @@ from attn_core import use_backend
 from attn_sm120_fwd.integrations.transformers import register
 
 transformers = pytest.importorskip("transformers")
+from tiny_models import generated, logits, tiny_model  # noqa: E402
+
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
 
 
@@ -32,10 +34,8 @@ def test_a_pretrained_model():
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     inputs = tokenizer(["The quick brown fox jumps over the", "Paris is"], padding=True, return_tensors="pt")
-    (logits, tokens), (expected_logits, expected_tokens) = (
-        results(model, each, inputs) for each in (register(), "sdpa")
-    )
-    torch.testing.assert_close(logits, expected_logits, rtol=1e-5, atol=1e-3)
+    (got, tokens), (expected_logits, expected_tokens) = (results(model, each, inputs) for each in (register(), "sdpa"))
+    torch.testing.assert_close(got, expected_logits, rtol=1e-5, atol=1e-3)
     assert torch.equal(tokens, expected_tokens)
 
 
@@ -72,3 +72,43 @@ def test_locate_anythings_head_shape_on_a_gpu():
         ours, tokens = results(model, register(), inputs)
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
     assert torch.equal(tokens, expected_tokens)
+
+
+# One of each way in which transformers' models use their mask.
+@pytest.mark.parametrize(
+    ("model_type", "kind"),
+    [
+        *(
+            (name, "CausalLM")
+            for name in ("deepseek_v4", "deepseek_v32", "bloom", "gpt2", "gemma3_text", "inkling_text")
+        ),
+        ("modernbert", "MaskedLM"),
+        ("t5", "Seq2SeqLM"),
+        ("paligemma", "ImageTextToText"),
+    ],
+)
+def test_an_architecture_gives_its_eager_result(model_type, kind):
+    ours, eager = (
+        tiny_model(model_type, getattr(transformers, f"AutoModelFor{kind}"), x) for x in (register(), "eager")
+    )
+    torch.testing.assert_close(logits(ours), logits(eager), rtol=1e-4, atol=1e-4)
+    if ours.can_generate():
+        torch.testing.assert_close(generated(ours), generated(eager), rtol=1e-4, atol=1e-4)
+
+
+def test_no_keyword_is_swallowed():
+    model, ids = tiny_model("llama", transformers.AutoModelForCausalLM, register()), torch.arange(3, 9)[None]
+    for name, value in (("output_attentions", True), ("head_mask", torch.ones(4)), ("block_indices", ids), ("new", 1)):
+        with pytest.raises(ValueError, match=f"{name} is .* takes only None"):
+            model(ids, **{name: value})
+    packing = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 2, 6]))
+    with pytest.raises(ValueError, match="the mask lets those sequences see each other"):
+        model(ids, **packing)
+    packed = model(ids, **packing, position_ids=torch.tensor([[0, 1, 0, 1, 2, 3]]), use_cache=False).logits
+    torch.testing.assert_close(packed[:, 2:], model(ids[:, 2:]).logits)
+
+
+def test_a_model_compiles_as_one_graph():
+    model, ids = tiny_model("llama", transformers.AutoModelForCausalLM, register()), torch.arange(3, 9)[None]
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(ids).logits, model(ids).logits)

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -71,7 +68,7 @@ def test_paged_keys(layout, lengths):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"max_seqlen_k": 4}, "clean_logits is True; with a max_seqlen_k of 4 it takes False"),
+        ({"clean_logits": True, "max_seqlen_k": 4}, "clean_logits is True; with a max_seqlen_k of 4 it takes False"),
         ({"logits_dtype": torch.float16}, "logits_dtype is float16; it takes float32 or bfloat16"),
         ({"kv": torch.zeros(2)}, "kv has type Tensor; it takes a pair"),
         (
@@ -85,14 +82,3 @@ def test_bad_input(changes, message):
     good = {"q": q, "kv": kv, "weights": weights, "cu_seq_len_k_start": ints(0), "cu_seq_len_k_end": ints(1)}
     with pytest.raises((TypeError, ValueError), match=message):
         deep_gemm.fp8_fp4_mqa_logits(**{**good, **changes})
-
-
-@pytest.mark.parametrize("is_installed", [False, True])
-def test_install_keeps_the_other_gemms(is_installed, tmp_path):
-    (tmp_path / "deep_gemm.py").write_text("fp8_mqa_logits = fp8_gemm_nt = 'theirs'" if is_installed else "1 / 0")
-    program = (
-        "from attn_sparse_mla_v4.compat import deep_gemm as ours; ours.install(); ours.install(); import deep_gemm;"
-        "print(deep_gemm.fp8_mqa_logits is ours.fp8_mqa_logits, getattr(deep_gemm, 'fp8_gemm_nt', None))"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert printed.split() == ["True", "theirs" if is_installed else "None"]

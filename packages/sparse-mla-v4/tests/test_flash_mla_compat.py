@@ -1,9 +1,5 @@
 """FlashMLA's conventions on the CPU, against a row-by-row restatement of them."""
 
-import importlib.util
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -43,7 +39,7 @@ def test_decode_with_a_second_pool_and_lengths_by_request(layout, dim):
     metadata, num_splits = get_mla_metadata("ignored", also=1)
     out, lse = flash_mla_with_kvcache(
         q, caches[0].view(torch.float8_e4m3fn), None, None, 512, metadata, num_splits, None, False, True,
-        indices[0], SINK, caches[1], indices[1], *lengths,
+        indices[0], SINK, caches[1], indices[1], *lengths, enable_batch_invariant=layout == "v4",
     )  # fmt: skip
     assert lse.shape == (3, 3, 2)
     for b, s in torch.cartesian_prod(torch.arange(3), torch.arange(2)):
@@ -55,6 +51,8 @@ def test_decode_with_a_second_pool_and_lengths_by_request(layout, dim):
     ("change", "message"),
     [
         ({"indices": None}, "dense decode; that is outside attn-sparse-mla-v4"),
+        ({"kv_format": "V41"}, "kv_format is 'V41'"),
+        ({"heads_per_group": 2}, "heads_per_group is 2, which attn-sparse-mla-v4 does not implement"),
         ({"causal": True}, "causal is True; with indices it takes False"),
         ({"is_fp8_kvcache": False}, "is_fp8_kvcache is False"),
         ({"num_splits": 3}, "num_splits is 3; it takes None"),
@@ -73,35 +71,3 @@ def test_bad_input(change, message):
     }  # fmt: skip
     with pytest.raises(ValueError, match=message):
         flash_mla_with_kvcache(**arguments | change)
-
-
-INSTALL_PROGRAM = """
-import sys
-sys.path.insert(0, sys.argv[1])
-from attn_sparse_mla_v4.compat.flash_mla import install
-install(), install()
-import flash_mla
-from flash_mla.flash_mla_interface import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
-assert flash_mla.flash_mla_sparse_fwd is flash_mla_sparse_fwd
-print(flash_mla_sparse_fwd.__module__.partition(".")[0], getattr(flash_mla, "other", None))
-for indices in (None, "sparse"):
-    try:
-        print(flash_mla_with_kvcache(*[None] * 6, indices=indices))
-    except ValueError as error:
-        print(str(error).split()[0])
-"""
-
-
-@pytest.mark.parametrize(("has_library", "expected"), [(False, "None indices"), (True, "theirs dense")])
-def test_install_leaves_the_real_packages_other_modes(tmp_path, has_library, expected):
-    if has_library:
-        (tmp_path / "flash_mla").mkdir()
-        (tmp_path / "flash_mla/__init__.py").write_text("from .flash_mla_interface import *")
-        (tmp_path / "flash_mla/flash_mla_interface.py").write_text(
-            "other = get_mla_metadata = flash_mla_sparse_fwd = 'theirs'\n"
-            "flash_mla_with_kvcache = lambda *a, **k: 'dense'"
-        )
-    elif importlib.util.find_spec("flash_mla"):
-        pytest.skip("the real package is installed")
-    printed = subprocess.check_output([sys.executable, "-c", INSTALL_PROGRAM, tmp_path], text=True).split()
-    assert printed == ["attn_sparse_mla_v4", *expected.split(), "is_fp8_kvcache"]

@@ -64,7 +64,7 @@ def test_a_fusion_is_one_launch_and_gives_the_bits_of_its_stages(config, tokens)
         return bits((*function(*arguments), *memory))
 
     rows = stems.root()[3]
-    torch.testing.assert_close(rows, stems.unfused_root()[3], rtol=2**-7, atol=1e-3)
+    torch.testing.assert_close(rows, stems.unfused_root()[3], rtol=1e-4, atol=1e-3)
     frontend, root = bits(stems.unfused_frontend()), with_memory(stems.unfused_root, rows)
     for _ in range(1 if is_emulated() else 10):
         assert are_equal(bits(stems.frontend()), frontend)

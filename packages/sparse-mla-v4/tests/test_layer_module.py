@@ -163,3 +163,15 @@ def test_a_pin_of_attention_leaves_the_stages_free():
     """Which is how it reaches attention, and fails there on the CPU."""
     with use_backend("mla.sm90"), pytest.raises(ValueError, match=r"sparse_mla: the pinned backend mla\.sm90"):
         outputs(170)
+
+
+def test_without_a_checkpoint_it_raises_and_with_one_a_backward_does():
+    model = small_model()
+    state, x = state_of(config := config_of(model)), torch.randn(5, 64, requires_grad=True)
+    state.advance({0: 5})
+    layer = V4Attention(config, 1, fp8=False, dtype=torch.float32)
+    with pytest.raises(ValueError, match=r"layer 1 has no weights .* call its load_checkpoint"):
+        layer(x, state)
+    layer.load_checkpoint(checkpoint_of(model))
+    with pytest.raises(RuntimeError, match="V4Attention has no backward"):
+        layer(x, state).add_(1).sum().backward()

@@ -1,8 +1,11 @@
 """Whatever a sequence goes through, its output is that of one plain prefill. test_transformers.py checks that one."""
 
 import copy
+import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -10,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attn_sparse_mla_v4 import V4Config, V4State
+from attn_sparse_mla_v4 import Rope, V4Config, V4State
 from attn_sparse_mla_v4.integrations.transformers import _weights
 from attn_sparse_mla_v4.layer.snapshot import load_sequence, restore, save_sequence, snapshot
 from attn_sparse_mla_v4.layer.steps import Step
@@ -28,7 +31,7 @@ class Layers:
         model = small_model(**changes)
         modules = [layer.self_attn for layer in model.model.layers]
         self.config, self.quantize = config_of(model), quantize
-        self.weights = [_weights(*each) for each in zip(modules, self.config.ratios, strict=True)]
+        self.weights = [_weights(*each, "cpu") for each in zip(modules, self.config.ratios, strict=True)]
         self.texts = torch.randn(2, TOKENS, 64)
         self.texts[1, :130] = self.texts[0, :130]
         self.expected = [self.feed(self.state(), {0: text}) for text in self.texts]
@@ -115,7 +118,7 @@ def test_a_decode_batch_serves_later_steps_as_a_graph_would_use_it(layers):
     first = None
     for step in range(12):
         state.advance({0: 1, 1: 1})
-        state._plan = first = first or state._plan
+        state._current().plan = first = first or state._current().plan
         at = [0, 1], [120 + step, 250 + step]
         torch.testing.assert_close(
             layers.run(state, layers.texts[at]), torch.stack(layers.expected)[at], rtol=0, atol=1e-4
@@ -170,12 +173,13 @@ def test_a_saved_sequence_continues(layers, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["one"]
 
 
-def test_a_snapshot_of_format_1_still_opens(tmp_path):
-    """The file was written by the first release that had snapshots. It must never be replaced."""
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_snapshot_of_each_format_still_opens(number):
+    """Each file was written by the first release that had its format. It must never be replaced."""
     config = V4Config(hidden_size=8, heads=1, q_rank=8, o_groups=1, index_topk=2, window=4, ratios=(0, 4, 128))
     state, old = (
         V4State(config, sequences=1, pages=1, max_length=200, max_batch=9),
-        Path(__file__).with_name("format_1.safetensors"),
+        Path(__file__).with_name(f"format_{number}.safetensors"),
     )
     load_sequence(state, 0, old, model="fixture")
     assert state.lengths == [129]
@@ -189,12 +193,8 @@ def test_a_snapshot_of_format_1_still_opens(tmp_path):
 
 
 def test_a_failed_save_leaves_the_earlier_file(layers, tmp_path, monkeypatch):
-    def run_out_of_room(tensors, path, metadata):
-        Path(path).write_bytes(b"half")
-        raise OSError("no room")
-
     (tmp_path / "one").write_bytes(b"earlier")
-    monkeypatch.setattr(safetensors.torch, "save_file", run_out_of_room)
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError("no room")))
     with pytest.raises(OSError, match="no room"):
         save_sequence(layers.state(), 0, tmp_path / "one", model="small")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"one": b"earlier"}
@@ -211,7 +211,8 @@ def rewritten(path, tensors=dict, **changes):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "is truncated, or no safetensors file"),
         (lambda path: safetensors.torch.save_file({}, path), "has format None; this release reads 1"),
-        (partial(rewritten, attn_v4_state="2"), "has format '2'; this release reads 1"),
+        (partial(rewritten, attn_v4_state="3"), "has format '3'; this release reads 1 and 2"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-3000] + bytes(3000)), "do not have the checksum"),
         (partial(rewritten, model="large"), "has the model 'large'; it takes 'small'"),
         (partial(rewritten, config="{}"), "has the config '{}'"),
         (partial(rewritten, length="-1"), "has the length '-1'"),
@@ -237,3 +238,76 @@ def test_a_snapshot_does_not_replace_a_sequence_unasked(layers, tmp_path):
     save_sequence(state, 0, tmp_path / "one", model="small")
     with pytest.raises(ValueError, match="sequence is 0, which has 3 tokens; it takes an empty one"):
         load_sequence(state, 0, tmp_path / "one", model="small")
+
+
+def test_a_snapshot_follows_the_umask_and_compares_numbers_by_value(layers, tmp_path):
+    saved, loaded = (
+        V4State(
+            replace(layers.config, sliding_rope=Rope(theta)),
+            sequences=1,
+            pages=1,
+            max_length=9,
+            max_batch=9,
+            quantize=False,
+        )
+        for theta in (10000, 10000.0)
+    )
+    before = os.umask(0o027)
+    try:
+        save_sequence(saved, 0, tmp_path / "one", model="small")
+    finally:
+        os.umask(before)
+    load_sequence(loaded, 0, tmp_path / "one", model="small")
+    assert (tmp_path / "one").stat().st_mode & 0o777 == 0o640
+
+
+SEQUENCES = st.integers(0, 2)
+ACTIONS = st.one_of(
+    st.tuples(st.just("advance"), st.dictionaries(SEQUENCES, st.sampled_from([1, 3, 9, 70]), min_size=1)),
+    st.tuples(st.sampled_from(["call", "call", "fail", "free"]), SEQUENCES),
+    st.tuples(st.sampled_from(["finish", "finish", "abandon"])),
+    st.tuples(st.sampled_from(["fork", "shorten"]), SEQUENCES, SEQUENCES),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(ACTIONS, min_size=8, max_size=30))
+@torch.no_grad()
+def test_in_any_order_a_call_is_right_or_refused_and_the_state_is_never_stuck(layers, actions):
+    state = layers.state(pages=6)
+    layers.check(state, (0, 0, 20), (1, 0, 121), (2, 0, 1))
+    rows = [(sequence, at) for sequence, length in enumerate(state.lengths) for at in range(length)]
+
+    def call(layer, weights=None):
+        at, is_kept = [at for _, at in rows], [sequence is not None for sequence, _ in rows]
+        out = Step(state, layer, weights or layers.weights[layer]).run(layers.texts[0, at])
+        torch.testing.assert_close(out[is_kept], layers.expected[0][at, layer][is_kept], rtol=0, atol=1e-4)
+
+    for name, *arguments in actions:
+        before = state.lengths
+        try:
+            if name == "advance":
+                state.advance(*arguments)
+                rows = [(each, before[each] + n) for each, count in arguments[0].items() for n in range(count)]
+            elif name in ("call", "finish"):
+                for layer in arguments or range(3):
+                    call(layer)
+            elif name == "fail":  # after it has written all that it writes
+                weights = layers.weights[arguments[0]]
+                broken = weights.projections._replace(wo_b=mock.Mock(side_effect=MemoryError))
+                with pytest.raises(MemoryError):
+                    call(*arguments, weights._replace(projections=broken))
+            elif name == "free":
+                state.roll_back(*arguments, 0)
+                rows = [(None if each == arguments[0] else each, at) for each, at in rows]
+            elif name == "shorten":
+                state.roll_back(arguments[0], max(1, before[arguments[0]] - arguments[1]))
+            else:
+                getattr(state, name)(*arguments)
+        except ValueError:
+            assert state.lengths == before
+    state.abandon()
+    for sequence in range(3):
+        if state._missed_by[sequence] or state.lengths[sequence] > TOKENS - 5:
+            state.roll_back(sequence, 0)
+    layers.check(state, *((sequence, 0, 5) for sequence in range(3)))

@@ -92,3 +92,90 @@ def test_bad_input_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match=r"quantize is True, which takes .* not \(32, 8, 16\)"):
         enable_v4(model, quantize=True)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_backward_through_it_raises_with_adapters_in_evaluation_mode():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_b_proj", "kv_proj", "o_b_proj"], init_lora_weights=False)
+    stock, inputs = peft.get_peft_model(small_model(), config).eval(), prompts(20, 0)
+    enable_v4(ours := copy.deepcopy(stock))
+    logits = ours(**inputs).logits
+    torch.testing.assert_close(logits, stock(**inputs).logits, rtol=0, atol=1e-4)
+    with pytest.raises(RuntimeError, match="enable_v4 has no backward"):
+        logits.sum().backward()
+
+
+def additive(visible):
+    return torch.zeros(visible.shape).masked_fill(~visible, torch.finfo(torch.float32).min)[None, None]
+
+
+WINDOW = torch.ones(12, 12, dtype=torch.bool).tril().triu(-7)
+COUNTS = torch.arange(13)[None]
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        additive(WINDOW.triu(-2)),
+        additive(WINDOW.tril(-1)),
+        additive(WINDOW | WINDOW.T),
+        additive(WINDOW) + torch.rand(12, 12).tril(-1),
+        torch.cat([additive(WINDOW)] * 3 + [additive(WINDOW.triu(-2))], dim=1),
+        WINDOW[None, None],
+    ],
+)
+def test_a_mask_that_is_more_than_padding_is_refused(mask):
+    ids = prompts(12, 0)["input_ids"]
+    with pytest.raises(ValueError, match=r"attention_mask .*; enable_v4 takes"):
+        stock_and_ours(compress_ratios=[0, 0, 0])[1](ids, attention_mask=mask)
+    with pytest.raises(ValueError, match=r"attention_mask .*; enable_v4 takes"):
+        stock_and_ours()[1](ids, attention_mask={"sliding_attention": mask, "compression": COUNTS})
+
+
+def test_prepared_masks_are_taken_if_they_agree():
+    (stock, ours), ids = stock_and_ours(), prompts(12, 0)["input_ids"]
+    given = {"sliding_attention": additive(WINDOW), "compression": COUNTS}
+    torch.testing.assert_close(ours(ids, attention_mask=given).logits, stock(ids).logits, rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match="gives the compressors other padding"):
+        ours(ids, attention_mask=given | {"compression": (COUNTS - 2).clamp(min=0)}, position_ids=COUNTS[:, :12])
+
+
+@pytest.mark.parametrize("tokens", [3, 20])
+@pytest.mark.parametrize(
+    "options", [{"cache_implementation": "static"}, {"prefill_chunk_size": 7}, {"use_cache": False}]
+)
+def test_other_caches(tokens, options):
+    (stock, ours), inputs = stock_and_ours(), prompts(tokens, 0, 2)
+    inputs |= {"max_new_tokens": 9, "min_new_tokens": 9, "pad_token_id": 0, "return_dict_in_generate": True}
+    got, expected = ours.generate(**inputs, **options, output_logits=True), stock.generate(**inputs, output_logits=True)
+    torch.testing.assert_close(got.logits, expected.logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"output_attentions": True}, "output_attentions is True"),
+        ({"cu_seq_lens_q": torch.tensor([0, 1, 3])}, "cu_seq_lens_q is"),
+        ({"is_causal": False}, "is_causal is False"),
+    ],
+)
+def test_no_keyword_is_swallowed(options, message):
+    with pytest.raises(ValueError, match=message):
+        stock_and_ours()[1](**prompts(3, 0), **options)
+
+
+@torch.no_grad()
+def test_under_autocast_it_is_as_close_as_the_stock_model():
+    (stock, ours), inputs = stock_and_ours(index_topk=40), prompts(150, 0)
+    exact = stock(**inputs).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        errors = [(model(**inputs).logits - exact).norm(dim=2).median() for model in (ours, stock)]
+    assert errors[0] <= 1.5 * errors[1]
+
+
+@torch.no_grad()
+def test_the_compressors_projections_are_not_rounded():
+    module, x = small_model().bfloat16().model.layers[1].self_attn, torch.randn(9, 64).bfloat16()
+    values, *_ = integration._weights(module, 4, "cpu").dense(x)
+    torch.testing.assert_close(values, x.float() @ module.compressor.kv_proj.weight.float().T)

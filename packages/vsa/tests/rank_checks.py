@@ -48,11 +48,28 @@ def check_ranks_fail_together():
         ({"gate": x[:, :, :2] if last else x}, f"on rank {RANKS - 1}, gate has shape"),
         ({"topk": 2 + last}, f"topk is 3 on rank {RANKS - 1} and 2 on rank 0"),
         (dict.fromkeys("qkv", x.detach() if last else x), "the need for gradients is False"),
-        (dict.fromkeys("qkv", x[:, last:]), "adding up to the 315 tokens"),
+        (dict.fromkeys("qkv", x[:, last:]), "adding up to the 315 tokens|that the ranks' q have"),
+        ({"topk": None, "sparsity": 0.5 + last / 4}, "sparsity is 0.75"),
+        (dict.fromkeys("qkv", x.float() if last else x), "dtype is 'torch.float32'"),
+        ({"backend": "vsa.sm90" if last else None}, "vsa.sm90"),
+        ({"lengths": [315] if last else even}, "lengths is"),
     ]
-    for change, message in faults:
-        with pytest.raises(ValueError, match=message):
-            ulysses_attention(**{"q": x, "k": x, "v": x, "grid": GRID, "topk": 2, **change})
+    for lengths in (None, even):
+        good = {"q": x, "k": x, "v": x, "grid": GRID, "topk": 2, "lengths": lengths}
+        expected = ulysses_attention(**good)
+        for change, message in faults:
+            with pytest.raises(ValueError, match=message):
+                ulysses_attention(**good | change)
+            assert torch.equal(ulysses_attention(**good), expected)
+
+
+def check_a_compiled_call_compares_every_time():
+    (x,) = (each.tensor_split(RANKS, dim=1)[RANK].detach() for each in draw(4))
+    compiled = torch.compile(ulysses_attention, fullgraph=True, backend="aot_eager")
+    call = {"grid": GRID, "lengths": even}
+    torch.testing.assert_close(compiled(x, x, x, topk=2, **call), ulysses_attention(x, x, x, topk=2, **call))
+    with pytest.raises(ValueError, match="topk is 2 on rank 1 and 3 on rank 0"):
+        compiled(x, x, x, topk=2 + (RANK == 0), **call)
 
 
 def wan():
@@ -126,6 +143,7 @@ check_equals_one_process(even, (4, 4, 4, 4), grid=(5, 5, 9), prefix=(80, 10), de
 check_equals_one_process(even, (8, 4, 4, 8), lengths=even, group=init_device_mesh("cpu", (RANKS,)))
 check_equals_one_process([0, *[7] * (RANKS - 2), 315 - 7 * (RANKS - 2)], (4, 4, 4, 4))
 check_ranks_fail_together()
+check_a_compiled_call_compares_every_time()
 if importlib.util.find_spec("diffusers"):
     logging.Logger.warning_once = logging.Logger.warning  # diffusers relies on transformers to add this
     check_context_parallelism((5, 12, 20), vsa_first=True)

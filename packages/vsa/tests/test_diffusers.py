@@ -164,3 +164,49 @@ def test_bad_input_leaves_the_model_as_it_was(options, message, tmp_path, monkey
 def test_another_model_is_refused():
     with pytest.raises(TypeError, match="transformer has type Linear; it takes diffusers' WanTransformer3DModel"):
         enable_vsa(torch.nn.Linear(1, 1), sparsity=0.5)
+
+
+def checkpoint(folder, seed, has_gates=True, **options):
+    """Saves a model, and returns its output."""
+    model = wan()
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) / 50
+    enable_vsa(model, sparsity=0.5, gates=gate_weights() if has_gates else None)
+    model.save_pretrained(folder, **options)
+    return call(model)
+
+
+def loaded(source, gates=None, **options):
+    model = diffusers.WanTransformer3DModel.from_pretrained(source, **options)
+    enable_vsa(model, sparsity=0.5, gates=gates)
+    return call(model)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_each_transformer_and_variant_of_a_folder_gets_its_own_gates(tmp_path, is_given):
+    kinds = [("transformer", None), ("transformer", "ema"), ("transformer_2", None)]
+    outputs = [
+        checkpoint(tmp_path / name, seed, variant=variant, max_shard_size="600KB")
+        for seed, (name, variant) in enumerate(kinds)
+    ]
+    for (name, variant), expected in zip(kinds, outputs, strict=True):
+        assert torch.equal(loaded(tmp_path, tmp_path if is_given else None, subfolder=name, variant=variant), expected)
+    with pytest.raises(
+        ValueError, match=r"no checkpoint has this model's weights; .* candidates, .*ema.*transformer_2"
+    ):
+        enable_vsa(wan(), sparsity=0.5, gates=tmp_path)
+
+
+@pytest.mark.parametrize("has_gates", [False, True])
+def test_gates_are_found_from_a_hub_id(tmp_path, monkeypatch, has_gates):
+    repository, commit = tmp_path / "models--some--wan", "0" * 40
+    expected = checkpoint(repository / "snapshots" / commit / "transformer", 1, has_gates)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    options = {"subfolder": "transformer", "cache_dir": tmp_path, "local_files_only": True}
+    with pytest.raises(ValueError, match="loaded from 'some/wan', whose files cannot be found"):
+        loaded("some/wan", **options)
+    assert torch.equal(loaded("some/wan", False, **options), expected) != has_gates
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert torch.equal(loaded("some/wan", **options), expected)

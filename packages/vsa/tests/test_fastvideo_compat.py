@@ -1,10 +1,8 @@
 """FastVideo's interface against dense attention under a mask, and against our own op."""
 
-import importlib
 import math
-import subprocess
-import sys
 
+import libraries
 import pytest
 import torch
 
@@ -217,38 +215,48 @@ def test_bad_input(call, message):
         call()
 
 
-INSTALL_PROGRAM = """
-import sys
-sys.path.insert(0, sys.argv[1])
-from attn_vsa.compat import fastvideo_kernel as ours
-ours.install()
-ours.install()
-import fastvideo_kernel
-from fastvideo_kernel import block_sparse_attn, video_sparse_attn
-from fastvideo_kernel.ops import video_sparse_attn as from_ops
-from fastvideo_kernel.block_sparse_attn import block_sparse_attn_from_indices
-from fastvideo_kernel.block_sparse_attn_sm100a import is_supported
-from fastvideo_kernel.triton_kernels.index import map_to_index
-found = (block_sparse_attn, video_sparse_attn, from_ops, block_sparse_attn_from_indices, is_supported, map_to_index)
-untouched = getattr(fastvideo_kernel, "sliding_tile_attention", None)
-print(all(each.__module__.startswith("attn_vsa") for each in found), untouched)
+BESIDE_FASTVIDEO = """
+import importlib.metadata, importlib.util, multiprocessing, sys
+from unittest import mock
+import torch
+from libraries import hollow, stub
+
+
+def run_its_backend():
+    hollow("fastvideo", "fastvideo.attention", "fastvideo.attention.backends")
+    stub("fastvideo_kernel._C", "fastvideo.distributed", "fastvideo.logger")
+    with mock.patch("triton.runtime.driver"), mock.patch("triton.autotune", lambda *_, **__: lambda kernel: kernel):
+        from fastvideo.attention.backends import video_sparse_attn as theirs
+    from attn_vsa import video_sparse_attention
+    from fastvideo_kernel import block_sparse_attn_sm100a as blackwell
+
+    torch.manual_seed(0)
+    q, k, v, gate = torch.randn(4, 1, 5 * 6 * 9, 2, 64)
+    plan = theirs.VideoSparseAttentionMetadataBuilder().build(0, (5, 6, 9), (1, 1, 1), 0.5, q.device, False)
+    layer = theirs.VideoSparseAttentionImpl(2, 64, False, 0.125)
+    out = layer.postprocess_output(layer.forward(*(layer.preprocess_qkv(x, plan) for x in (q, k, v, gate)), plan), plan)
+    torch.testing.assert_close(out, video_sparse_attention(q, k, v, gate=gate, grid=(5, 6, 9), sparsity=0.5))
+
+    x, everything = q[:, :256].transpose(1, 2), torch.ones(1, 2, 4, 4, dtype=torch.bool)
+    out, _ = blackwell.block_sparse_attn_sm100a_from_mask(x, x, x, everything, torch.full((4,), 64).int())
+    torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(x, x, x))
+    assert blackwell._HAS_VSA_SM100A
+    assert importlib.util.find_spec("fastvideo_kernel.ops") and importlib.metadata.version("fastvideo-kernel")
+    print(getattr(getattr(sys.modules["fastvideo_kernel"], "sliding_tile_attention", None), "__module__", None))
+
+
+if __name__ == "__main__":
+    from attn_vsa.compat.fastvideo_kernel import install
+
+    install()
+    worker = multiprocessing.get_context("spawn").Process(target=run_its_backend)
+    worker.start()
+    worker.join()
+    sys.exit(worker.exitcode)
 """
 
 
-@pytest.mark.parametrize(
-    ("library", "expected"),
-    [
-        (None, "True None"),
-        ("from .ops import *\nfrom .block_sparse_attn import block_sparse_attn", "True theirs"),
-        ("raise OSError('no driver')", "True None"),
-    ],
-)
-def test_install_replaces_only_what_we_implement(tmp_path, library, expected):
-    if library:
-        (tmp_path / "fastvideo_kernel").mkdir()
-        (tmp_path / "fastvideo_kernel/__init__.py").write_text(library)
-        (tmp_path / "fastvideo_kernel/ops.py").write_text("video_sparse_attn = sliding_tile_attention = 'theirs'")
-        (tmp_path / "fastvideo_kernel/block_sparse_attn.py").write_text("block_sparse_attn = 'theirs'")
-    elif importlib.util.find_spec("fastvideo_kernel"):
-        pytest.skip("the real package is installed")
-    assert subprocess.check_output([sys.executable, "-c", INSTALL_PROGRAM, tmp_path], text=True).strip() == expected
+@pytest.mark.parametrize(("beside", "others"), [((), "None"), (("fastvideo-kernel",), "fastvideo_kernel.ops")])
+def test_fastvideos_backend_in_a_spawned_worker(tmp_path, beside, others):
+    (tmp_path / "program.py").write_text(BESIDE_FASTVIDEO)
+    assert libraries.run(tmp_path / "program.py", "fastvideo", *beside).split()[-1] == others

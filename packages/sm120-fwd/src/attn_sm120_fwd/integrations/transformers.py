@@ -15,9 +15,10 @@ _NAME = "attn_kernels"
 # Models hand attention whatever they were called with. These say nothing that the mask does not.
 _NOT_FOR_ATTENTION = frozenset(
     (
-        "cache_position", "deterministic", "labels", "logits_to_keep", "max_length_k", "max_length_q",
-        "num_items_in_batch", "output_hidden_states", "output_router_logits", "position_ids", "return_dict", "seq_idx",
-        "shift_labels", "use_cache",
+        "cache_position", "deterministic", "encoder_hidden_states", "image_grid_thw", "image_sizes",
+        "interpolate_pos_encoding", "labels", "logits_to_keep", "max_length_k", "max_length_q", "mm_token_type_ids",
+        "num_items_in_batch", "output_hidden_states", "output_router_logits", "pixel_values", "position_ids",
+        "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache", "video_grid_thw",
     )
 )  # fmt: skip
 _eager_only: dict[str, bool] = {}
@@ -56,7 +57,11 @@ def _is_eager_only(module_name: str) -> bool:
 def _mask(*, config: object = None, **description: Any) -> Tensor | None:
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    return (eager_mask if any(_is_eager_only(each.__module__) for each in type(config).__mro__) else sdpa_mask)(config=config, **description)
+    if any(_is_eager_only(each.__module__) for each in type(config).__mro__):
+        return eager_mask(config=config, **description)
+    if getattr(config, "use_bidirectional_attention", False):  # its layers would not read None as causal
+        description["allow_is_causal_skip"] = False
+    return sdpa_mask(config=config, **description)
 
 
 def _only_hides(mask: Tensor) -> bool:
@@ -92,10 +97,12 @@ def _forward(
         if name not in _NOT_FOR_ATTENTION and given is not None and given is not False:
             shown = "a tensor" if isinstance(given, Tensor) else repr(given)
             raise ValueError(f"{name} is {shown}; the implementation {_NAME!r} takes only None")
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2) for x in (query, key, value))
     mask, bias = None if attention_mask is None else attention_mask[..., : k.shape[1]], position_bias
     if cu_seq_lens_q is not None:
-        _check_kept_apart(mask, cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k, q.shape[1], k.shape[1])
+        _check_kept_apart(
+            mask, cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k, q.shape[1], k.shape[1]
+        )
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True) and not _is_eager_only(type(module).__module__)
     causal = mask is None and bool(is_causal)

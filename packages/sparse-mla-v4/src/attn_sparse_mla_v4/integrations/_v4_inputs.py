@@ -21,7 +21,7 @@ def check_options(module: Any, options: Mapping[str, object]) -> None:
     if module.training and (torch.is_grad_enabled() or module.attention_dropout):
         raise ValueError("the model is in training mode, but enable_v4 has no gradients or dropout; call model.eval()")
     for name, value in {"output_attentions": module.config.output_attentions, **options}.items():
-        is_idle = value is None or (value is True if name == "is_causal" else value is False)
+        is_idle = value is None or value is (name == "is_causal")
         if not is_idle and name not in _NOT_FOR_ATTENTION:
             raise ValueError(f"{name} is {value!r}; enable_v4 does not implement it, and takes only None")
 
@@ -31,7 +31,10 @@ def real_tokens(mask: object, rows: int, tokens: int, earlier: Tensor, first_key
     seen = earlier.shape[1]
     is_additive = isinstance(mask, Tensor) and mask.is_floating_point() and mask.ndim == 4
     if not isinstance(mask, Tensor) or not (
-        is_additive and len(mask) in (1, rows) and mask.shape[2] == tokens and mask.shape[3] >= seen + tokens - first_key
+        is_additive
+        and len(mask) in (1, rows)
+        and mask.shape[2] == tokens
+        and mask.shape[3] >= seen + tokens - first_key
     ):
         found = f"{mask.dtype} of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
         raise ValueError(
@@ -60,7 +63,9 @@ def check_compression(counts: object, is_real: Tensor, tokens: int) -> None:
     """That mask ends with the number of real tokens before this call, and after each of its tokens."""
     expected = torch.nn.functional.pad(is_real.cumsum(1), (1, 0))[:, -tokens - 1 :]
     is_table = isinstance(counts, Tensor) and counts.ndim == 2 and len(counts) in (1, len(expected))
-    given = counts[:, -tokens - 1 :].cpu().expand(len(expected), -1) if isinstance(counts, Tensor) and is_table else None
+    given = (
+        counts[:, -tokens - 1 :].cpu().expand(len(expected), -1) if isinstance(counts, Tensor) and is_table else None
+    )
     if given is None or not torch.equal(given.long(), expected):
         raise ValueError(
             "attention_mask gives the compressors other padding than the window and the cache have; "

@@ -186,7 +186,9 @@ def _forward(
     memory = None if cache is None else _recall(cache, number, x)
     earlier = memory.is_real if memory else torch.zeros(rows, 0, dtype=torch.bool, device="cpu")
     first_key = 0 if cache is None else int(cache.get_mask_sizes(tokens, number)[1])
-    is_real = inputs.real_tokens(attention_mask.get("sliding_attention"), rows, tokens, earlier, first_key, config.window)
+    is_real = inputs.real_tokens(
+        attention_mask.get("sliding_attention"), rows, tokens, earlier, first_key, config.window
+    )
     if ratio:
         inputs.check_compression(attention_mask.get("compression"), is_real, tokens)
     inputs.check_positions(position_ids, is_real, tokens, ratio)
