@@ -21,11 +21,11 @@ def folder(name):
 def run(program, *libraries, **environment):
     """The program is text or a file. It fails the test by raising, and its output is returned."""
     paths = [*map(folder, libraries), HELPERS, *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, *([program] if isinstance(program, Path) else ["-c", textwrap.dedent(program)])]
     result = subprocess.run(
-        [sys.executable, *([program] if isinstance(program, Path) else ["-c", textwrap.dedent(program)])],
-        env={**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONDONTWRITEBYTECODE": "1", **environment},
-        capture_output=True, text=True, timeout=600, check=False,
-    )  # fmt: skip
+        command, env=os.environ | settings | environment, capture_output=True, text=True, timeout=600, check=False
+    )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
     return result.stdout
 

@@ -30,12 +30,15 @@ from sglang.kernels.ops.attention import flash_mla_interface as engine
 
 out, _, base_2 = engine.flash_mla_sparse_fwd(q, rows, indices, 0.1, attn_sink=sink)
 torch.testing.assert_close(out, prefilled)
-torch.testing.assert_close(base_2 * 0.6931472, sparse_mla(q, KVPool(rows, indices[:, 0]), scale=0.1, return_lse=True)[1])
+_, lse = sparse_mla(q, KVPool(rows, indices[:, 0]), scale=0.1, return_lse=True)
+torch.testing.assert_close(base_2 * 0.6931472, lse)
 plan, _ = engine.get_mla_metadata()
-torch.testing.assert_close(engine.flash_mla_with_kvcache(**decode, tile_scheduler_metadata=plan, kv_format="V4")[0], decoded)
+out, _ = engine.flash_mla_with_kvcache(**decode, tile_scheduler_metadata=plan, kv_format="V4")
+torch.testing.assert_close(out, decoded)
 
 import flash_mla
-dense = decode | {"indices": None, "is_fp8_kvcache": False, "block_table": indices[:, 0], "cache_seqlens": indices[:, 0, 0]}
+dense = decode | {"indices": None, "is_fp8_kvcache": False}
+dense |= {"block_table": indices[:, 0], "cache_seqlens": indices[:, 0, 0]}
 if hasattr(flash_mla, "has_legacy"):
     kernels = flash_mla.flash_mla_interface.get_ops.return_value
     kernels.dense_decode_fwd.return_value = ("theirs", None, None, None)
