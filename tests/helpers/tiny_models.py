@@ -84,5 +84,5 @@ def generated(model):
     ids = torch.randint(3, 90, (2, 11), generator=torch.Generator().manual_seed(0))
     return model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, min_new_tokens=3, do_sample=False, num_beams=1,
-        output_logits=True, return_dict_in_generate=True, pad_token_id=0,
+        output_logits=True, return_dict_in_generate=True, pad_token_id=0, decoder_start_token_id=0,
     ).logits  # fmt: skip

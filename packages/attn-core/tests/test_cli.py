@@ -43,7 +43,7 @@ PLUGIN = Plugin(
 @pytest.fixture
 def attn(distribution, tmp_path):
     path = os.pathsep.join(filter(None, [str(distribution("stand_in", PLUGIN)), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "HOME": str(tmp_path)}
 
     def run(*arguments, status=0):
         command = [sys.executable, "-m", "attn_core", *map(str, arguments)]
@@ -134,9 +134,8 @@ def test_bad_input_prints_one_message(attn, arguments, message):
     assert line.startswith(message)
 
 
-def test_verify_keeps_its_report_where_it_cannot_record(attn, tmp_path, monkeypatch):
+def test_verify_keeps_its_report_where_it_cannot_record(attn, tmp_path):
     (tmp_path / "cache").write_text("a file, where the cache's folder would be")
-    monkeypatch.setenv("HOME", str(tmp_path))
     assert "Not recorded" in attn("verify", "right", "--out=~/report")
     assert "7 passed, 0 failed" in (tmp_path / "report/report.md").read_text()
 

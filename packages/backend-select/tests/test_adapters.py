@@ -10,7 +10,7 @@ import libraries
 import pytest
 import torch
 
-from attn_core import Sequences, attention, explain, use_backend
+from attn_core import Sequences, UnsupportedError, attention, explain, use_backend
 from attn_core._conformance.runner import Declined, cases_of, run_case
 from attn_core._registry import registry
 from attn_core._stand_in import Module, StandIn
@@ -97,7 +97,7 @@ def test_the_fakes_take_their_arguments_as_the_libraries_do(family, library, fil
     """Their kernels need a GPU, where test_gpu_backends.py runs them."""
     tree = ast.parse((libraries.folder(library) / file).read_text())
     (function,) = (each for each in tree.body if getattr(each, "name", None) == f"flash_attn_{kind}")
-    theirs = [each.arg for each in function.args.args]
+    theirs = [each.arg for each in function.args.args] + ["return_attn_probs"] * (family == "flash_3")  # added since
     for place, each in enumerate(inspect.signature(getattr(fake_libraries, f"{family}_{kind}")).parameters.values()):
         assert each.name in theirs if each.kind is each.KEYWORD_ONLY else each.name == theirs[place]
 
@@ -108,7 +108,7 @@ def test_a_sequence_beyond_longest_is_nan_and_the_others_are_right(install, pret
     install(*RELEASES[backend])
     x, offsets = torch.randn(30, 2, 64).half(), torch.tensor([0, 5, 30], dtype=torch.int32)
     sequences = Sequences(q_offsets=offsets, k_offsets=offsets, longest=10)
-    with pytest.raises(ValueError, match="longest"):
+    with pytest.raises(ValueError, match=r"longest=10, .* is 25"):
         attention(x, x, x, sequences=sequences, backend=backend)
     monkeypatch.setattr("attn_core._ops.checks.reads_contents", lambda _: False)  # as on a GPU
     out = attention(x, x, x, sequences=sequences, backend=backend)
@@ -145,3 +145,24 @@ def test_slopes_that_need_gradients_get_them(install, pretend):
     x, slopes = torch.zeros(1, 4, 2, 64, dtype=torch.float16), torch.ones(2)
     assert explain(attention, x, x, x, alibi_slopes=slopes).selected == "flash-attn-2"
     assert explain(attention, x, x, x, alibi_slopes=slopes.requires_grad_()).selected == "reference"
+
+
+def test_a_flash_attention_3_without_an_lse_is_refused_for_one(install, pretend, monkeypatch):
+    pretend("H100")
+    install(*RELEASES["flash-attn-3"])
+    monkeypatch.setattr("attn_backend_select.backends.flash_attn_3._dense", lambda q, k, v: None)
+    with pytest.raises(UnsupportedError, match="returns no lse"):
+        attention(*torch.randn(3, 1, 4, 2, 64).half(), return_lse=True, backend="flash-attn-3")
+
+
+@pytest.mark.parametrize(("added", "is_refused"), [("", False), ("enable_batch_invariant=False", True)])
+def test_flashmla_is_told_from_its_release_without_our_kernels(tmp_path, added, is_refused):
+    functions = "flash_mla_sparse_fwd = get_mla_metadata = flash_mla_with_kvcache"
+    (tmp_path / "flash_mla.py").write_text(f"{functions} = lambda q, {added}: None")
+    program = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from attn_backend_select.backends.flashmla import lacks_kernels
+        print(*lacks_kernels(None))
+    """
+    assert ("2026-09-30" in libraries.run(program)) == is_refused

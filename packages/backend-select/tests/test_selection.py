@@ -57,9 +57,24 @@ def test_training(ask, gpus, options, wanted):
     assert {ask(gpu, f"--training {options}", FA2)[0] for gpu in gpus.split()} == {wanted}
 
 
-@pytest.mark.parametrize("gpu", ["12.0", "12.1"])
-def test_row_19_only_the_backward_needs_the_shared_memory(ask, gpu):
-    assert ask(gpu, "--head-dim 256 --dropout 0.1", FA2)[0] == "flash-attn-2"
+@pytest.mark.parametrize("gpu", ["8.9", "12.0", "12.1"])
+def test_dropout_has_one_backend_with_and_without_gradients(ask, gpu):
+    call = "--head-dim 256 --dropout 0.1"
+    assert ask(gpu, call, FA2)[0] == ask(gpu, f"{call} --training", FA2)[0] == "sdpa-efficient"
+    assert ask(gpu, "--head-dim 256", FA2)[0] != "sdpa-efficient"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "call", "refused", "taken"),
+    [
+        ("9.0", "--training", "4.0.0b4", "4.0.0b5"),
+        ("10.0", "--head-dim 256", "4.0.0b10", "4.0.0b11"),
+        ("12.0", "--training --feature window", "4.0.0b20", "4.0.0b21"),
+    ],
+)
+def test_the_releases_of_flash_attention_4(ask, gpu, call, refused, taken):
+    assert "out of range" in ask(gpu, call, f"flash-attn-4=={refused}")[1]["flash-attn-4"]
+    assert not ask(gpu, call, f"flash-attn-4=={taken}")[1]["flash-attn-4"]
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -157,6 +157,7 @@ def theirs(install, monkeypatch):
     sys.modules["transformer_engine"].__version__ = "2.21.0"
     utils = importlib.import_module(UTILS)
     utils.get_device_compute_capability = lambda _=None: _device.query(None).capability
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     utils.get_cudnn_version = lambda: (9, 19, 0)
     utils.is_in_onnx_export_mode = utils.is_cpu_offload_enabled = lambda: False
     utils.FusedAttnBackend = enum.IntEnum("FusedAttnBackend", {"No_Backend": -1, "F16_arbitrary_seqlen": 1, "FP8": 2})
@@ -185,6 +186,7 @@ def test_ours_finds_the_flash_attention_that_it_finds(monkeypatch, theirs, corre
     monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
     draw, flash = random.Random(seed), theirs.FlashAttentionUtils
     flash.v4_is_installed, flash.fa4_version = True, Version("4.0.0b43")
+    flash.v4_validate_head_dims = lambda *_: None  # FlashAttention-4 takes all the widths below
     choices = {
         "qkv_layout": ["thd_thd_thd"], "attention_dropout": [0.1], "softcap": [30.0], "max_seqlen_q": [64],
         "is_training": [False], "deterministic": [True], "context_parallel": [True], "pad_between_seqs": [True],
@@ -212,7 +214,7 @@ def test_an_installed_one_is_corrected(monkeypatch, corrected, pretend, row, gpu
 def test_its_other_rules_stay_its_own(monkeypatch, theirs, corrected, pretend):
     pretend("B300")
     assert name_of(corrected(params(256, attn_mask_type="arbitrary"))) == "unfused"
-    assert corrected(params(**THD))[3] is theirs.FusedAttnBackend.F16_arbitrary_seqlen
+    assert corrected(params(**THD))[3] == theirs.FusedAttnBackend.F16_arbitrary_seqlen
     assert corrected(params()) == theirs.get_attention_backend.__wrapped__(theirs.AttentionParams(**vars(params())))
     monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
     assert (name_of(corrected(params(256))), name_of(corrected(params(**THD)))) == ("unfused", "fused")

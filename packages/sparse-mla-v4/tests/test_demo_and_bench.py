@@ -71,7 +71,7 @@ def test_the_assembled_layer_is_the_same_layer(chunks, monkeypatch):
     assert race.error("assembled", (out, selection // 2)) > race.error_limit
     assert race.error("assembled", (out.flip(0), selection)) > race.error_limit
     labels = [each.label for each in layer.stage_races("step", workload)]
-    assert labels[:2] == ["step, 1: mm", "step, 2: reference_compress"]
+    assert labels[2:4] == ["step, 3: mm", "step, 4: reference_compress"]
 
 
 def test_the_fusions_references_are_their_stages():

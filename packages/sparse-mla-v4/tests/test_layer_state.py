@@ -155,7 +155,8 @@ def test_bad_input_changes_nothing(layers, act, message):
     state.fork(0, 1)
 
     def bookkeeping():
-        return copy.deepcopy([x for x in (*vars(state).values(), *vars(state._pages).values()) if isinstance(x, list)])
+        lists = [x for x in vars(state._pages).values() if isinstance(x, list)]
+        return copy.deepcopy([*lists, state._floors, state._missed_by])
 
     before = bookkeeping()
     with pytest.raises(ValueError, match=message):

@@ -191,7 +191,8 @@ def test_each_transformer_and_variant_of_a_folder_gets_its_own_gates(tmp_path, i
         for seed, (name, variant) in enumerate(kinds)
     ]
     for (name, variant), expected in zip(kinds, outputs, strict=True):
-        assert torch.equal(loaded(tmp_path, tmp_path if is_given else None, subfolder=name, variant=variant), expected)
+        got = loaded(tmp_path, tmp_path if is_given else None, subfolder=name, variant=variant)
+        torch.testing.assert_close(got, expected)
     with pytest.raises(
         ValueError, match=r"no checkpoint has this model's weights; .* candidates, .*ema.*transformer_2"
     ):

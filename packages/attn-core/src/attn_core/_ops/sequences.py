@@ -82,7 +82,10 @@ def checked_sequences(sequences: Sequences, q: Tensor, k: Tensor) -> tuple[Seque
             checks.check_range(f"sequences.{name}", x, 0, most)
             if name.endswith("offsets"):
                 checks.check_range(f"sequences.{name}", x[:1], 0, 0)
-                checks.check_range(f"a step of sequences.{name}", x.diff(), 0, most if longest is None else longest)
+                promise = "" if longest is None else f"with longest={longest}, "
+                checks.check_range(
+                    f"{promise}a step of sequences.{name}", x.diff(), 0, most if longest is None else longest
+                )
     return replace(sequences, **{name: x.contiguous() for name, x in given.items()}), batch
 
 

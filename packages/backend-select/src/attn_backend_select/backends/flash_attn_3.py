@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 from collections.abc import Iterator
 
 import torch
@@ -43,6 +44,8 @@ def left_out(call: Call) -> Iterator[str]:
     for name, is_needed in needs.items():
         if is_needed and name in _LEFT_OUT:
             yield f"was built with FLASH_ATTENTION_DISABLE_{name}"
+    if {"lse", "sink"} & set(call.features) and "return_attn_probs" not in inspect.signature(_dense).parameters:
+        yield "was built from a commit that returns no lse"
 
 
 def forward(
