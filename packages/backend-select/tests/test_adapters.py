@@ -1,6 +1,7 @@
 """The adapters, on the CPU, against fakes."""
 
 import ast
+import importlib
 import inspect
 import sys
 from types import ModuleType
@@ -150,7 +151,9 @@ def test_slopes_that_need_gradients_get_them(install, pretend):
 def test_a_flash_attention_3_without_an_lse_is_refused_for_one(install, pretend, monkeypatch):
     pretend("H100")
     install(*RELEASES["flash-attn-3"])
-    monkeypatch.setattr("attn_backend_select.backends.flash_attn_3._dense", lambda q, k, v: None)
+    monkeypatch.setattr(
+        importlib.import_module("attn_backend_select.backends.flash_attn_3"), "_dense", lambda q, k, v: None
+    )
     with pytest.raises(UnsupportedError, match="returns no lse"):
         attention(*torch.randn(3, 1, 4, 2, 64).half(), return_lse=True, backend="flash-attn-3")
 
