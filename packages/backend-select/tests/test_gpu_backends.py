@@ -239,3 +239,18 @@ def test_more_than_2_to_the_31_elements(backend):
     some = [0, 259, 260, 511, 512, 519]
     got = [each[some] for each in with_gradients([x] * 3, x, backend, causal=True)]
     assert_near(got, [x[some]] * 3, x[some], causal=True, limit=5e-2)
+
+
+@pytest.mark.parametrize("backend", [None, "flash-attn-2", "flash-attn-3", "flash-attn-4", "sdpa-flash", "sdpa-cudnn"])
+@pytest.mark.parametrize("width", [40, 80, 112, 136, 200])
+def test_gradients_at_head_dims_between_the_tiles(backend, width):
+    torch.manual_seed(0)
+    q, grad, k, v = (torch.randn(2, 300, heads, width, device=GPU).half() for heads in (4, 4, 2, 2))
+    assert_near(with_gradients([q, k, v], grad, backend, causal=True), [q, k, v], grad, causal=True)
+
+
+def test_a_graph_through_flex_can_be_retained():
+    q, k, v = torch.randn(3, 1, 128, 2, 64, device=GPU, dtype=torch.float16, requires_grad=True)
+    out = attention(q, k, v, softcap=5.0, backend="flex")
+    first, second = (torch.autograd.grad(out, q, torch.ones_like(out), retain_graph=True)[0] for _ in range(2))
+    torch.testing.assert_close(first, second)

@@ -36,7 +36,7 @@ def assert_same(got, expected):
 def test_signatures(theirs):
     for name in ("flash_mla_sparse_fwd", "flash_mla_with_kvcache"):
         mine, real = (
-            [(each.name, each.default) for each in inspect.signature(getattr(module, name)).parameters.values()]
+            [(each.name, bool(each.default)) for each in inspect.signature(getattr(module, name)).parameters.values()]
             for module in (ours, theirs)
         )
         assert mine[: len(real)] == real

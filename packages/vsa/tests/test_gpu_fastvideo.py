@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from attn_vsa._stand_ins import FASTVIDEO_KERNEL
 from attn_vsa.compat import fastvideo_kernel as ours
 from attn_vsa.compat.fastvideo_kernel import block_sparse_attn_sm100a
 from attn_vsa.compat.fastvideo_kernel._conventions import lists_of
@@ -46,7 +47,7 @@ def assert_near(got, expected, inputs=(), limit=1e-2):
 
 def test_signatures(theirs):
     compared = 0
-    for submodule in ours._SUBMODULES:
+    for submodule in (each.name.partition(".")[2] for each in FASTVIDEO_KERNEL.modules[1:]):
         if importlib.util.find_spec(f"fastvideo_kernel.{submodule}"):
             mine, real = both(theirs, submodule)
             for name in (name for name in mine.__all__ if callable(getattr(real, name, None))):

@@ -29,7 +29,9 @@ def _flex(*args: Any, **options: Any) -> Any:
 
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Any:
-    return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)(torch.compile(function))
+    compiled = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)(torch.compile(function))
+    # A backward that reuses its saved tensors' memory would refuse `retain_graph=True`.
+    return torch._functorch.config.patch(donated_buffer=False)(compiled)
 
 
 def _fused(function: Callable[..., Any]) -> Any:

@@ -156,7 +156,7 @@ def attention(
     details = (
         *_details.sizes_of(batch, q.shape[2], k.shape[2], *mean_lengths(sequences, q, k, batch)),
         operator.index(v.shape[3]), _details.constant(float(dropout)), layout_of(sequences),
-        bool(learnable) and torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(),
+        len(learnable) > 0 and torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(),
         torch.compiler.is_compiling(),
     )  # fmt: skip
     forward = resolve(OP.name, (q, k, v, *learnable), (("head_dim", head_dim),), features, backend, details)

@@ -51,12 +51,13 @@ def _packing(q_offsets: Tensor, k_offsets: Tensor, queries: int, keys: int, long
 def attend(
     kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, causal: bool, left: int, right: int, with_lse: bool,
     sequences: Sequences | None, sink: Tensor | None, *, slopes: Tensor | None = None, takes_pair: bool = False,
+    multiple: int = 8,
 ) -> Results:  # fmt: skip
-    """Unless the kernel `takes_pair` of unlike widths, both are padded to the larger."""
+    """Unless the kernel `takes_pair` of unlike widths, both are padded to the larger, and then to the `multiple`."""
     (_, queries, _, width), keys, value_width = q.shape, k.shape[1], v.shape[3]
     widths = (width, width, value_width) if takes_pair else (max(width, value_width),) * 3
     q, k, v = (
-        x if size == x.shape[3] and not size % 8 else pad(x, (0, size + -size % 8 - x.shape[3]))
+        x if size == x.shape[3] and not size % multiple else pad(x, (0, size + -size % multiple - x.shape[3]))
         for x, size in zip((q, k, v), widths, strict=True)
     )
     right = 0 if causal else right

@@ -52,7 +52,8 @@ class _AlignedGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return aligned(grad.contiguous())
+        # A traced backward does not know the address that its gradient will have.
+        return _opaque_copy(grad) if torch.compiler.is_compiling() else aligned(grad.contiguous())
 
 
 def in_pieces(kernel: Callable[..., Results], q: Tensor, k: Tensor, v: Tensor, extra: Tensor | None = None) -> Results:

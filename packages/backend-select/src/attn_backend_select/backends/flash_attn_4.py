@@ -30,9 +30,11 @@ def forward(
         return out, lse if with_lse else None
 
     is_pair, group = (q.shape[3], v.shape[3]) == (192, 128), q.shape[2] // k.shape[2]
-    if is_pair and group > 1 and (q.requires_grad or k.requires_grad or v.requires_grad):
-        k, v = (
-            k.repeat_interleave(group, dim=2),
-            v.repeat_interleave(group, dim=2),
-        )  # its grouped backward takes no pair
-    return attend(kernel, q, k, v, causal, left, right, with_lse, sequences, sink, takes_pair=is_pair)
+    is_training = q.requires_grad or k.requires_grad or v.requires_grad
+    if is_pair and group > 1 and is_training:  # its grouped backward takes no pair
+        k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+    # Its backward rounds the head dim up to 16 in one kernel and to 32 in the next. Where those differ, it is wrong.
+    multiple = 32 if is_training else 8
+    return attend(
+        kernel, q, k, v, causal, left, right, with_lse, sequences, sink, takes_pair=is_pair, multiple=multiple
+    )
