@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from attn_core import _dispatch, _errors
 from attn_core._cli.main import main
+from attn_core._dispatch import choice, errors
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -24,10 +24,10 @@ def fresh_state(monkeypatch, tmp_path):
     for name in ("ATTN_BACKEND", "ATTN_AOT_ONLY", "ATTN_CHECK"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(_errors, "_warned", set())
-    _dispatch.forget_choices()
+    monkeypatch.setattr(errors, "_warned", set())
+    choice.forget_choices()
     yield
-    _dispatch.forget_choices()
+    choice.forget_choices()
 
 
 @pytest.fixture

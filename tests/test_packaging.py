@@ -92,8 +92,8 @@ def test_a_list_without_a_tuned_target_gives_a_pure_wheel(checkout, run, tmp_pat
 CHOOSING_PROGRAM = """
 import torch
 from attn_core import _images, _resolution
-from attn_core._declarations import Call
-from attn_core._device import Device
+from attn_core._dispatch.declarations import Call
+from attn_core._dispatch.devices import Device
 hopper = Device("cuda", (9, 0))
 for op, dims in (("sparse_mla", (("d_qk", 512),)), ("fp8_linear", ())):
     print(_resolution.explain_call(Call(op, hopper, torch.bfloat16, dims), None))
@@ -153,7 +153,7 @@ print(started, imported, "_images" in open("/proc/self/maps").read())
 """
 LOADING_PROGRAM = """
 from attn_core import _images
-from attn_core._device import Device
+from attn_core._dispatch.devices import Device
 vsa, mla = (_images.load(name, Device("cuda", (9, 0))) for name in ("attn_vsa", "attn_sparse_mla_v4"))
 print(callable(vsa.forward) and callable(mla.attend))
 """

@@ -21,9 +21,13 @@ from attn_build import archs  # noqa: E402
 
 # No compiled part of those libraries is loaded, so the wheels for any Python will do.
 _ONLY_FILES = (
-    "--no-deps", "--no-compile", "--no-build-isolation", "--upgrade", "--python-version=3.12",
+    "--no-deps",
+    "--no-compile",
+    "--no-build-isolation",
+    "--upgrade",
+    "--python-version=3.12",
     "--ignore-requires-python",
-)  # fmt: skip
+)
 
 
 def _run(*command: object) -> None:

@@ -4,10 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from attn_core._declarations import Evidence, Implementation
-from attn_core._errors import short_name
-from attn_core._ops.contract import REFERENCE
-from attn_core._registry import registry
+from attn_core._dispatch.declarations import REFERENCE, Evidence, Implementation
+from attn_core._dispatch.discovery import registry
+from attn_core._dispatch.errors import short_name
 
 README = Path(__file__).resolve().parent.parent / "README.md"
 _SECTION = re.compile(r"(?<=<!-- support table -->\n).*?(?=<!-- end of support table -->)", re.DOTALL)
@@ -24,14 +23,13 @@ def _cells(implementation: Implementation) -> tuple[str, ...]:
     groups = {kind: [arch for arch, each in evidence.items() if each is kind] for kind in Evidence}
     devices = "<br>".join(f"{_listing(archs)}: {kind.value}" for kind, archs in groups.items() if archs)
     dims = "<br>".join(f"{name} {_listing(sizes)}" for name, sizes in supports.dims.items())
-    backward = f"from `{implementation.backward_from}`" if implementation.backward_from else "yes"
     return (
         f"`{implementation.name}`",
         devices or "any",
         _listing(supports.dtypes),
         dims or "any",
         _listing(supports.features),
-        backward if supports.backward else "no",
+        "yes" if supports.backward else "no",
     )
 
 

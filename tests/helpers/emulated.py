@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from attn_core import _device, _dispatch, _images, _verified
+from attn_core._dispatch import choice, devices, images, verdicts
 
 FOLDER = Path(__file__).resolve().parents[2] / ".emulated"
 TIMINGS = ("immediate", "delayed")
@@ -25,11 +25,11 @@ def built(name):
 
 
 def is_emulated():
-    return _device.query(_device.default_device()).name.startswith("emulated")
+    return devices.query(devices.default_device()).name.startswith("emulated")
 
 
 def _forget_images():
-    _dispatch.forget_choices()
+    choice.forget_choices()
     for name, module in list(sys.modules.items()):
         if name.startswith("attn_") and hasattr(getattr(module, "image_of", None), "cache_clear"):
             module.image_of.cache_clear()
@@ -38,16 +38,16 @@ def _forget_images():
 @contextlib.contextmanager
 def blackwell(name, capability=(10, 0), *, verified=False):
     """Within it, the images in that folder serve: if `verified`, without a pin."""
-    folder, real = built(name), _device.query
+    folder, real = built(name), devices.query
 
     def query(device):
         facts = real(device)
         return replace(facts, capability=capability, name=f"emulated, {name}") if facts.capability else facts
 
     with (
-        mock.patch.object(_device, "query", query),
-        mock.patch.object(_images, "folder_of", return_value=folder),
-        mock.patch.object(_verified, "outcome", return_value=True) if verified else contextlib.nullcontext(),
+        mock.patch.object(devices, "query", query),
+        mock.patch.object(images, "folder_of", return_value=folder),
+        mock.patch.object(verdicts, "outcome", return_value=True) if verified else contextlib.nullcontext(),
     ):
         _forget_images()
         try:

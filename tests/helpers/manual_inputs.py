@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 import attn_sparse_mla_v4 as v4
-from attn_core import KVPool, QueryRope, attention, masks, sparse_mla
-from attn_sparse_mla_v4.layer.checkpoint import random_checkpoint
-from attn_sparse_mla_v4.stages.quantized import by_block
+from attn_core import AttentionArgs, KVPool, QueryRope, attention, masks, sparse_mla
+from attn_sparse_mla_v4._layer.checkpoint import random_checkpoint
+from attn_sparse_mla_v4._ops.quantized import by_block
 
 ROOT, DEVICE = Path(__file__).resolve().parents[2], torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PAGES = sorted(
@@ -46,11 +46,17 @@ def is_close(got, exact):
 # Each yields the names that the examples use, gets all names back as attributes, and yields whether they are right.
 def sparse_mla_page():
     x = yield {
-        "q": normal(4, 64, 512), "sink": normal(64).float(), "lengths": integers(512, 4),
-        "window_cache": filled_cache("v4", 512), "window_slots": integers(1024, 4, 128),
-        "entry_cache": filled_cache("v4", 512), "selected_slots": integers(1024, 4, 512),
-        "flags": integers(1, 1) + 1, "status": integers(1, 1), "done": integers(1, 8),
-    }  # fmt: skip
+        "q": normal(4, 64, 512),
+        "sink": normal(64).float(),
+        "lengths": integers(512, 4),
+        "window_cache": filled_cache("v4", 512),
+        "window_slots": integers(1024, 4, 128),
+        "entry_cache": filled_cache("v4", 512),
+        "selected_slots": integers(1024, 4, 512),
+        "flags": integers(1, 1) + 1,
+        "status": integers(1, 1),
+        "done": integers(1, 8),
+    }
     yield is_close(x.out, sparse_mla(x.q.float(), x.window, backend="reference")) and not x.flags.any()
 
 
@@ -68,9 +74,14 @@ def stages_page():
     rope = QueryRope(torch.arange(512, device=DEVICE), v4.V4Config.flash().rope(4).cos_sin(512, 64, DEVICE))
     expected = sparse_mla(v4.fp8_linear(latent, wq_b).view(512, 64, 512), kv, q_rope=rope)
     x = yield {
-        "latent": latent, "wq_b": wq_b, "q": normal(512, 64, 512), "kv": kv, "rope": rope,
-        "flags": integers(1, 4), "status": integers(1, 1),
-    }  # fmt: skip
+        "latent": latent,
+        "wq_b": wq_b,
+        "q": normal(512, 64, 512),
+        "kv": kv,
+        "rope": rope,
+        "flags": integers(1, 4),
+        "status": integers(1, 1),
+    }
     yield is_close(x.out, expected) and not x.status.any()
 
 
@@ -134,7 +145,7 @@ def selection_page():
 
 def plugins_page():
     x, (q, k, v) = (yield {}), normal(3, 1, 20, 2, 64)
-    yield is_close(x.forward(q, k, v, None, False, -1, -1, 0.125, False)[0], attention(q, k, v, backend="reference"))
+    yield is_close(x.forward(AttentionArgs(q, k, v, 0.125))[0], attention(q, k, v, backend="reference"))
 
 
 def readme_page():

@@ -1,6 +1,6 @@
 import pytest
 
-from attn_core._registry import registry
+from attn_core._dispatch.discovery import registry
 from attn_core.plugin import Implementation, Support
 
 
@@ -15,7 +15,7 @@ def declare(monkeypatch):
     monkeypatch.setattr(registry(), "implementations", registry().named("reference"))
 
     def add(name, supports=None, **fields):
-        fields = {"op": "attention", "forward": "attn_core._ops.attention_reference:forward", **fields}
+        fields = {"op": "attention", "forward": "attn_core._ops.attention.reference:forward", **fields}
         implementation = Implementation(name=name, supports=supports or Support(), **fields)
         registry().implementations.append(implementation)
         return implementation

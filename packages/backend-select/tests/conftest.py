@@ -5,8 +5,9 @@ from dataclasses import replace
 import fake_libraries
 import pytest
 
-from attn_core import _device, _dispatch, _stand_in
-from attn_core._registry import registry
+from attn_core._dispatch import choice, devices
+from attn_core._dispatch.discovery import registry
+from attn_core.plugin import stand_ins
 
 _LIBRARIES = ("flash_attn", "flashinfer", "transformer_engine")
 
@@ -19,10 +20,10 @@ def always_fresh(fresh_state):
 @pytest.fixture
 def install(monkeypatch, tmp_path):
     """Installs a distribution: a fake's files, with those given in their place."""
-    site, adapters = tmp_path / "site", tuple(f"attn_backend_select.backends.{name}" for name in _LIBRARIES)
+    site, adapters = tmp_path / "site", tuple(f"attn_backend_select._backends.{name}" for name in _LIBRARIES)
     site.mkdir()
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setattr(_stand_in, "_installed", [])
+    monkeypatch.setattr(stand_ins, "_installed", [])
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setenv("ATTN_REPLACE", "")
 
@@ -36,7 +37,7 @@ def install(monkeypatch, tmp_path):
             (site / path).write_text(text)
         importlib.invalidate_caches()
         sys.path_importer_cache.clear()
-        _dispatch.forget_choices()
+        choice.forget_choices()
 
     real = forget()
     fake_libraries.calls.clear()
@@ -50,11 +51,11 @@ def pretend(monkeypatch):
     """Makes CPU tensors count as on a GPU, where only the fakes, PyTorch's math and the reference can run."""
 
     def be(gpu, **facts):
-        device = replace(_device.describe(gpu), described=False, **facts)
+        device = replace(devices.describe(gpu), described=False, **facts)
         usable = ("flash-attn", "flashinfer", "sdpa-math", "reference")
         kept = [each for each in registry().implementations if each.name.startswith(usable)]
-        monkeypatch.setattr(_device, "query", lambda _: device)
+        monkeypatch.setattr(devices, "query", lambda _: device)
         monkeypatch.setattr(registry(), "implementations", kept)
-        _dispatch.forget_choices()
+        choice.forget_choices()
 
     return be

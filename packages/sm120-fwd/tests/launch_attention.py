@@ -3,8 +3,8 @@
 import torch
 
 from attn_core import Sequences, attention, masks
-from attn_core._conformance.runner import cases_of
-from attn_sm120_fwd import tiling
+from attn_core._conformance import cases_of
+from attn_sm120_fwd._backends.mma import tiling
 from attn_sm120_fwd._plugin import MMA
 
 GPU, TOKENS = torch.device("cuda", 0), 300

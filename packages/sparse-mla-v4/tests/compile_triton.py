@@ -9,11 +9,11 @@ import torch
 from cuts import WIDEST, forcing
 from triton_compiler import compiling_for
 
-from attn_core._conformance.runner import cases_of
-from attn_core._registry import registry
+from attn_core._conformance import cases_of
+from attn_core._dispatch.discovery import registry
+from attn_sparse_mla_v4._backends import schedule
+from attn_sparse_mla_v4._backends.triton import tuning
 from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS
-from attn_sparse_mla_v4.backends import schedule
-from attn_sparse_mla_v4.backends.triton_kernels import tuning
 
 
 def main(capability, calls):

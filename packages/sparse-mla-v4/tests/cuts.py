@@ -1,6 +1,6 @@
 from unittest import mock
 
-from attn_sparse_mla_v4.backends import schedule
+from attn_sparse_mla_v4._backends import schedule
 
 NARROWEST, WIDEST = 0, -1
 

@@ -11,8 +11,8 @@ from cuts import WIDEST, forcing
 from emulated import is_emulated, serving
 
 from attn_core import explain
-from attn_core._conformance.runner import cases_of
-from attn_core._registry import registry
+from attn_core._conformance import cases_of
+from attn_core._dispatch.discovery import registry
 
 LONG = ("many", "long", "batch", "deep", "bands", "one_sm", "two_sms", "ready", "large", "pro", "prefill")
 backend = sys.argv[1]

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from attn_core import KVPool, QueryRope, sparse_mla
 from attn_sparse_mla_v4 import V4Attention, V4Config, V4State, allocate_cache, write_cache
+from attn_sparse_mla_v4._layer.checkpoint import random_checkpoint
 from attn_sparse_mla_v4.distributed import sharded_sparse_mla
-from attn_sparse_mla_v4.layer.checkpoint import random_checkpoint
 
 dist.init_process_group("gloo")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -40,9 +40,19 @@ with pytest.raises(ValueError, match=f"scale is 2.0 on rank {RANKS - 1} and 1.0 
     sharded_sparse_mla(q, shard, scale=1 + is_last)
 
 config = V4Config(
-    hidden_size=16, heads=12, q_rank=8, o_groups=6, o_rank=4, head_dim=16, rope_dim=4, index_heads=16, index_dim=8,
-    index_topk=3, window=4, ratios=(4,),
-)  # fmt: skip
+    hidden_size=16,
+    heads=12,
+    q_rank=8,
+    o_groups=6,
+    o_rank=4,
+    head_dim=16,
+    rope_dim=4,
+    index_heads=16,
+    index_dim=8,
+    index_topk=3,
+    window=4,
+    ratios=(4,),
+)
 wide = replace(config, hidden_size=128, heads=6, q_rank=128, o_rank=128, head_dim=512, rope_dim=64, index_dim=128)
 for each, fp8 in ((config, False), (wide, True)):
     checkpoint, x, outputs = (

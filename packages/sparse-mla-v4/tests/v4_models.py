@@ -20,11 +20,25 @@ def small_model(**changes):
         "beta_slow": 1.0,
     }
     sizes = {
-        "vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 32,
-        "qk_rope_head_dim": 8, "q_lora_rank": 24, "o_groups": 2, "o_lora_rank": 16, "index_n_heads": 32,
-        "index_head_dim": 16, "index_topk": 6, "sliding_window": 8, "compress_ratios": [0, 4, 128],
-        "moe_intermediate_size": 16, "n_routed_experts": 4, "num_experts_per_tok": 2, "num_hash_layers": 0,
-    }  # fmt: skip
+        "vocab_size": 64,
+        "hidden_size": 64,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 24,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "index_n_heads": 32,
+        "index_head_dim": 16,
+        "index_topk": 6,
+        "sliding_window": 8,
+        "compress_ratios": [0, 4, 128],
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "num_hash_layers": 0,
+    }
     model = DeepseekV4ForCausalLM(DeepseekV4Config(**{**sizes, "rope_parameters": yarn, **changes})).eval()
     for name, parameter in model.named_parameters():
         if "self_attn" in name:
@@ -40,12 +54,22 @@ def config_of(model):
 def checkpoint_of(model):
     """The attention layers' tensors under their released names."""
     renames = {
-        "model.": "", "self_attn": "attn", "compressor.indexer": "indexer.compressor",
-        "indexer.compressor.q_b_proj": "indexer.wq_b", "compressor.scorer.": "",
+        "model.": "",
+        "self_attn": "attn",
+        "compressor.indexer": "indexer.compressor",
+        "indexer.compressor.q_b_proj": "indexer.wq_b",
+        "compressor.scorer.": "",
         "compressor.kv_norm": "compressor.norm",
-        "q_a_proj": "wq_a", "q_a_norm": "q_norm", "q_b_proj": "wq_b", "kv_proj": "wkv", "gate_proj": "wgate",
-        "position_bias": "ape", "sinks": "attn_sink", "o_a_proj": "wo_a", "o_b_proj": "wo_b",
-    }  # fmt: skip
+        "q_a_proj": "wq_a",
+        "q_a_norm": "q_norm",
+        "q_b_proj": "wq_b",
+        "kv_proj": "wkv",
+        "gate_proj": "wgate",
+        "position_bias": "ape",
+        "sinks": "attn_sink",
+        "o_a_proj": "wo_a",
+        "o_b_proj": "wo_b",
+    }
     tensors = {name: x for name, x in model.state_dict().items() if "self_attn" in name}
     for old, new in renames.items():
         tensors = {name.replace(old, new): x for name, x in tensors.items()}

@@ -9,8 +9,9 @@ import sys
 import torch
 from triton_compiler import compiling_for
 
-from attn_vsa.backends import triton as backend
-from attn_vsa.backends.triton_kernels import tuning
+from attn_core import BlockSparseArgs
+from attn_vsa._backends.triton import block_sparse as backend
+from attn_vsa._backends.triton import tuning
 
 
 def main(capability, calls):
@@ -26,7 +27,7 @@ def main(capability, calls):
             counts, lengths = (
                 (indices[..., 0].clone(), indices[0, 0, :, 0].clone()) if call.get("ragged") else (None, None)
             )
-            out, _ = backend.forward(q, k, v, indices, counts, lengths, size, 0.1, True)
+            out, _ = backend.forward(BlockSparseArgs(q, k, v, indices, counts, lengths, size, 0.1, True))
             out.backward(torch.zeros_like(out))
     print(json.dumps(launched))
 

@@ -9,8 +9,8 @@ import sys
 import torch
 from video_cases import CASES, draw, results
 
-from attn_core._conformance.runner import cases_of
-from attn_core._registry import registry
+from attn_core._conformance import cases_of
+from attn_core._dispatch.discovery import registry
 
 (implementation,) = registry().named(sys.argv[1])
 sizes, left_out, gpu = ((128, 64), (64, 128)), (), contextlib.nullcontext()

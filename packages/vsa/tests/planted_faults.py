@@ -24,7 +24,7 @@ if __name__ == "__main__":
     import torch
     from emulated import blackwell
 
-    from attn_core._conformance.runner import cases_of, run_case
+    from attn_core._conformance import cases_of, run_case
     from attn_vsa._plugin import SM100
 
     with blackwell(sys.argv[1]):

@@ -77,9 +77,16 @@ def wan():
 
     torch.manual_seed(0)
     return WanTransformer3DModel(
-        num_attention_heads=4, attention_head_dim=16, in_channels=4, out_channels=4, text_dim=16, freq_dim=32,
-        ffn_dim=64, num_layers=2, rope_max_seq_len=32,
-    )  # fmt: skip
+        num_attention_heads=4,
+        attention_head_dim=16,
+        in_channels=4,
+        out_channels=4,
+        text_dim=16,
+        freq_dim=32,
+        ffn_dim=64,
+        num_layers=2,
+        rope_max_seq_len=32,
+    )
 
 
 def step(model, latent):

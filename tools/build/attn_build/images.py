@@ -109,9 +109,13 @@ def _build_image(project: Path, folders: Sequence[str], arch: Arch, toolchain: T
 
 
 def write_images(
-    project: Path, package: str, plan: Mapping[Arch, Sequence[str]], toolchain: Toolchain, switched_off: list[str],
+    project: Path,
+    package: str,
+    plan: Mapping[Arch, Sequence[str]],
+    toolchain: Toolchain,
+    switched_off: list[str],
     destination: Path,
-) -> None:  # fmt: skip
+) -> None:
     """`plan` gives the source folders of each architecture. `destination` gets images, manifest and licences."""
     for arch in plan:
         if toolchain.version < arch.oldest_cuda:

@@ -9,4 +9,4 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 if os.environ.get("ATTN_REPLACE"):
-    importlib.import_module("attn_core._stand_in").follow_switch()
+    importlib.import_module("attn_core.plugin.stand_ins").follow_switch()

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import pytest
 import torch
 
-from attn_core import _device
-from attn_core._conformance.runner import Case, Declined, cases_of, run_case
-from attn_core._registry import registry
+from attn_core._conformance import Case, Declined, cases_of, run_case
+from attn_core._dispatch import devices
+from attn_core._dispatch.discovery import registry
 
 __all__ = ["conformance_test"]
 
@@ -23,10 +23,10 @@ def conformance_test(backend: str, *, device: torch.device | str | None = None) 
     @pytest.mark.parametrize("case", cases, ids=str)
     def test(case: Case) -> None:
         refusals = case.implementation.supports.device_refusals
-        choices = [torch.empty(0, device=device).device] if device else [_device.default_device(), torch.device("cpu")]
-        usable = [each for each in choices if not refusals(_device.query(each))]
+        choices = [torch.empty(0, device=device).device] if device else [devices.default_device(), torch.device("cpu")]
+        usable = [each for each in choices if not refusals(devices.query(each))]
         if not usable:
-            pytest.skip(refusals(_device.query(choices[0]))[0])
+            pytest.skip(refusals(devices.query(choices[0]))[0])
         try:
             run_case(case, usable[0])
         except Declined as reason:

@@ -2,10 +2,9 @@
 
 import torch
 
-from attn_backend_select import rules
-from attn_backend_select.ranking import rank
-from attn_core._libraries import Library
-from attn_core.plugin import Command, Evidence, Implementation, Plugin, Support
+from attn_backend_select import _rules
+from attn_backend_select._ranking import rank
+from attn_core.plugin import Command, Evidence, Implementation, Library, Plugin, Support
 
 _CUDNN_OF_TORCH_2_11 = 91900
 
@@ -21,7 +20,7 @@ def _cudnn_version() -> str:
 
 CUDNN = Library(name="cudnn", versions=">=9", bundled=_cudnn_version)
 _TORCH = Library(name="torch", versions=">=2.11.0a0", bundled=lambda: str(torch.__version__))
-_ADAPTERS = "attn_backend_select.backends"
+_ADAPTERS = "attn_backend_select._backends"
 _HALVES, _FLOATS = (torch.bfloat16, torch.float16), (torch.bfloat16, torch.float16, torch.float32)
 _BAND = ("gqa", "lse", "causal", "window")
 _MASKS = ("dense_mask", "structured_mask", "sequences")
@@ -41,7 +40,7 @@ IMPLEMENTATIONS = (
         forward=f"{_ADAPTERS}.flash_attn_2:forward",
         library=Library(name="flash-attn", versions=">=2.1.1,<3"),
         supports=_flash("value_dim", "softcap", "alibi", "dropout"),
-        rules=rules.flash_attn_2,
+        rules=_rules.flash_attn_2,
         evidence={"any": Evidence.NOT_RUN},
     ),
     Implementation(
@@ -50,7 +49,7 @@ IMPLEMENTATIONS = (
         forward=f"{_ADAPTERS}.flash_attn_3:forward",
         library=Library(name="flash-attn-3", versions=">=3.0.0b1,<4", also=("tokenspeed-fa3",)),
         supports=_flash("value_dim", "softcap"),
-        rules=rules.flash_attn_3,
+        rules=_rules.flash_attn_3,
         confirm=f"{_ADAPTERS}.flash_attn_3:left_out",
         evidence=_RUN_ON_HOPPER,
     ),
@@ -60,7 +59,7 @@ IMPLEMENTATIONS = (
         forward=f"{_ADAPTERS}.flash_attn_4:forward",
         library=Library(name="flash-attn-4", versions=">=4.0.0b5,<5"),
         supports=_flash("value_dim", "softcap"),
-        rules=rules.flash_attn_4,
+        rules=_rules.flash_attn_4,
         compiles=True,
         evidence=_RUN_ON_HOPPER,
     ),
@@ -70,7 +69,7 @@ IMPLEMENTATIONS = (
         forward=f"{_ADAPTERS}.sdpa:flash",
         library=_TORCH,
         supports=_flash("dropout"),
-        rules=rules.sdpa_flash,
+        rules=_rules.sdpa_flash,
         confirm=f"{_ADAPTERS}.sdpa:flash_refusals",
         evidence=_RUN_ON_HOPPER,
     ),
@@ -82,7 +81,7 @@ IMPLEMENTATIONS = (
         supports=Support(
             min_capability=(8, 0), dtypes=_HALVES, features=(*_BAND, *_MASKS, "value_dim", "dropout"), backward=True
         ),
-        rules=rules.sdpa_cudnn,
+        rules=_rules.sdpa_cudnn,
         confirm=f"{_ADAPTERS}.sdpa:cudnn_refusals",
         compiles=True,
         evidence=_RUN_ON_HOPPER,
@@ -95,7 +94,7 @@ IMPLEMENTATIONS = (
         supports=Support(
             min_capability=(5, 0), dtypes=_FLOATS, features=(*_BAND, *_MASKS, "value_dim", "dropout"), backward=True
         ),
-        rules=rules.sdpa_efficient,
+        rules=_rules.sdpa_efficient,
         confirm=f"{_ADAPTERS}.sdpa:efficient_refusals",
         evidence=_RUN_ON_HOPPER,
     ),
@@ -110,7 +109,7 @@ IMPLEMENTATIONS = (
     Implementation(
         name="flex",
         op="attention",
-        forward="attn_core._flex:forward",
+        forward="attn_core.plugin.flex:forward",
         library=_TORCH,
         supports=Support(
             min_capability=(8, 0),
@@ -118,7 +117,7 @@ IMPLEMENTATIONS = (
             features=(*_BAND, *_MASKS, "softcap", "sink", "alibi", "score_mod", "mask_mod"),
             backward=True,
         ),
-        rules=rules.flex,
+        rules=_rules.flex,
         requires=("triton",),
         compiles=True,
         evidence=_RUN_ON_HOPPER,
@@ -131,7 +130,7 @@ IMPLEMENTATIONS = (
         supports=Support(
             min_capability=(8, 0), dtypes=_HALVES, dims={"head_dim": (64, 128, 256)}, features=(*_BAND, "softcap")
         ),
-        rules=rules.flashinfer,
+        rules=_rules.flashinfer,
         confirm=f"{_ADAPTERS}.flashinfer:cannot_build",
         compiles=True,
         evidence=_RUN_ON_HOPPER,
@@ -144,7 +143,7 @@ IMPLEMENTATIONS = (
         supports=Support(
             devices=("cuda",), dtypes=(torch.bfloat16,), dims={"d_qk": (512, 576)}, features=("fp8_cache", "extra_pool")
         ),
-        rules=rules.flashmla,
+        rules=_rules.flashmla,
         confirm=f"{_ADAPTERS}.flashmla:lacks_kernels",
         priority=20,
         evidence=_RUN_ON_HOPPER,
@@ -161,7 +160,7 @@ IMPLEMENTATIONS = (
             features=("gqa", "lse"),
             backward=True,
         ),
-        rules=rules.fastvideo,
+        rules=_rules.fastvideo,
         confirm=f"{_ADAPTERS}.fastvideo:lacks_backward",
         priority=5,
         requires=("triton",),
@@ -171,13 +170,22 @@ IMPLEMENTATIONS = (
 )
 
 PLUGIN = Plugin(
-    api_version=1,
+    api_version=2,
     implementations=IMPLEMENTATIONS,
     ranking=rank,
     commands=(
-        Command(name="tune", target="attn_backend_select.tune:tune", help="Time the backends, and store the winners."),
+        Command(
+            name="tune",
+            target="attn_backend_select._tuning.command:tune",
+            help="Time the backends, and store the winners.",
+        ),
     ),
     benchmarks=(
-        Command(name="select", target="attn_backend_select.bench:select", help="The choice against each valid backend"),
+        Command(
+            name="select",
+            target="attn_backend_select._bench:select",
+            help="The choice against each valid backend",
+            needs_gpu=True,
+        ),
     ),
 )

@@ -1,6 +1,6 @@
 """The library that this package can stand in for."""
 
-from attn_core._stand_in import Module, StandIn
+from attn_core.plugin.stand_ins import Module, StandIn
 
 _PARENTS = ("transformer_engine", "pytorch", "attention", "dot_product_attention")
 PACKAGE = ".".join(_PARENTS)

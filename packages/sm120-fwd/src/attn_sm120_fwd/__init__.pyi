@@ -1,3 +1,3 @@
-from .plan import prepare_mask
+from ._backends.mma.plan import prepare_mask
 
 __all__ = ["prepare_mask"]

@@ -13,7 +13,7 @@ _EVIDENCE = {
 MMA = Implementation(
     name="sm120.mma",
     op="attention",
-    forward="attn_sm120_fwd.mma:forward",
+    forward="attn_sm120_fwd._backends.mma.forward:forward",
     supports=Support(
         archs=tuple(_EVIDENCE),
         dtypes=_HALVES,
@@ -28,7 +28,7 @@ MMA = Implementation(
 FLEX = Implementation(
     name="sm120.flex",
     op="attention",
-    forward="attn_core._flex:forward",
+    forward="attn_core.plugin.flex:forward",
     supports=Support(
         min_capability=(8, 0),
         dtypes=_HALVES,
@@ -42,11 +42,11 @@ FLEX = Implementation(
 )
 
 PLUGIN = Plugin(
-    api_version=1,
+    api_version=2,
     implementations=(MMA, FLEX),
-    demos=(Command(name="masks", target="attn_sm120_fwd.demo:demo", help="A mask, and the tiles that it leaves"),),
+    demos=(Command(name="masks", target="attn_sm120_fwd._demo:demo", help="A mask, and the tiles that it leaves"),),
     benchmarks=tuple(
-        Command(name=f"fwd-{name}", target=f"attn_sm120_fwd.bench:{name}", help=description)
+        Command(name=f"fwd-{name}", target=f"attn_sm120_fwd._bench:{name}", help=description, needs_gpu=True)
         for name, description in (
             ("dense", "Dense and causal attention forward"),
             ("padded", "The same, with as few blocks on an SM as SM120 holds"),

@@ -1,6 +1,6 @@
 """The libraries that this package can stand in for."""
 
-from attn_core._stand_in import Module, StandIn
+from attn_core.plugin.stand_ins import Module, StandIn
 
 _TWO, _FOUR, _MAGI = (f"attn_sm120_fwd.compat.{name}" for name in ("flash_attn", "flash_attn_cute", "magi"))
 # diffusers and TransformerEngine import these whenever FlashAttention is there, and call them in context parallelism.

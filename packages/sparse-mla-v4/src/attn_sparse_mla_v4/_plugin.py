@@ -3,25 +3,10 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from attn_core._declarations import Call
-from attn_core.plugin import Command, Evidence, Implementation, Op, Plugin, Support
-from attn_sparse_mla_v4.stages.compressor.ops import COMPRESS, SAVE_STATE
-from attn_sparse_mla_v4.stages.indices.combine import COMBINE_INDICES
-from attn_sparse_mla_v4.stages.indices.slots import ENTRY_SLOTS
-from attn_sparse_mla_v4.stages.logits.call import OP as LOGITS_OP
-from attn_sparse_mla_v4.stages.products.frontend import FRONTEND
-from attn_sparse_mla_v4.stages.products.linear import FP8_LINEAR
-from attn_sparse_mla_v4.stages.products.root import ROOT_FUSION
-from attn_sparse_mla_v4.stages.registration import Stage
-from attn_sparse_mla_v4.stages.rows.gather import GATHER_INDEX_KEYS, GATHER_ROWS
-from attn_sparse_mla_v4.stages.rows.insert import INSERT_ROWS
-from attn_sparse_mla_v4.stages.rows.quantize import QUANTIZE
-from attn_sparse_mla_v4.stages.rows.queries import INDEX_QUERIES
-from attn_sparse_mla_v4.stages.topk.op import OP as TOPK_OP
+from attn_core.plugin import Call, Command, Evidence, Implementation, Op, Plugin, Support
 
 _BLACKWELL = ("sm100", "sm103")
 _OTHER_ARCHS = ("sm80", "sm86", "sm89", *_BLACKWELL, "sm120", "sm121")
@@ -35,7 +20,7 @@ _SUPPORT = Support(
 TRITON = Implementation(
     name="mla.triton",
     op="sparse_mla",
-    forward="attn_sparse_mla_v4.backends.triton:forward",
+    forward="attn_sparse_mla_v4._backends.triton.sparse_mla:forward",
     supports=_SUPPORT,
     priority=10,
     requires=("triton",),
@@ -46,7 +31,7 @@ TRITON = Implementation(
 SM90 = Implementation(
     name="mla.sm90",
     op="sparse_mla",
-    forward="attn_sparse_mla_v4.backends.native:sm90",
+    forward="attn_sparse_mla_v4._backends.cuda.sparse_mla:sm90",
     supports=replace(_SUPPORT, archs=("sm90",), dtypes=(torch.bfloat16,)),
     priority=100,
     images="attn_sparse_mla_v4",
@@ -66,7 +51,7 @@ def _leaves_sms_to_the_producer(call: Call, _: object) -> Iterable[str]:
 SM100 = replace(
     SM90,
     name="mla.sm100",
-    forward="attn_sparse_mla_v4.backends.native:sm100",
+    forward="attn_sparse_mla_v4._backends.cuda.sparse_mla:sm100",
     supports=replace(SM90.supports, archs=_BLACKWELL),
     evidence=dict.fromkeys(_BLACKWELL, Evidence.EMULATED),
     rules=_leaves_sms_to_the_producer,
@@ -78,72 +63,105 @@ _STEM = {"key_dim": (512,), "rope_dim": (64,)}
 _INDEX = {"index_heads": (64,), "index_dim": (128,)}
 
 
-def _kernel(stage: Stage, **support: Any) -> tuple[Op, str, Support]:
-    return stage.op, f"{stage.target}.kernel", Support(**support)
+def _stage(name: str, folder: str, dims: dict[str, int] | None = None, *features: str) -> Op:
+    """A folder with one op names its reference `forward`, and its cases `SCENARIOS`."""
+    module, is_alone = f"attn_sparse_mla_v4._ops.{folder}", folder in ("index_logits", "topk")
+    reference, cases = ("forward", "SCENARIOS") if is_alone else (name, name.upper())
+    return Op(
+        name=name,
+        dims=dims or {},
+        features=features,
+        reference=f"{module}.reference:{reference}",
+        cases=f"{module}.cases:{cases}",
+        differentiable=False,
+        auxiliary=True,
+    )
 
 
-# Those of csrc/stages, and of csrc/products.
-_PORTABLE = (
-    (TOPK_OP, "attn_sparse_mla_v4.stages.topk.cuda:forward", Support(dtypes=_FP32)),
-    _kernel(QUANTIZE, dtypes=_BF16, dims=_ROPE),
-    _kernel(INDEX_QUERIES, dtypes=_BF16, dims=_ROPE),
-    _kernel(INSERT_ROWS, dtypes=_BF16 + _FP32, dims=_ROWS),
-    _kernel(COMPRESS, dtypes=_BF16 + _FP32, dims=_ROWS),
-    _kernel(SAVE_STATE, dtypes=_BF16 + _FP32, dims={"channels": _ROWS["channels"]}),
-    *(_kernel(stage) for stage in (GATHER_ROWS, GATHER_INDEX_KEYS, ENTRY_SLOTS, COMBINE_INDICES)),
+_WIDE_NORM, _PLAIN_CACHE = "norm_above_2048", "plain_cache_not_bf16"
+LOGITS_OP = _stage(
+    "index_logits", "index_logits", {"index_heads": 64, "index_dim": 128}, "mxfp4", "paged", "page_not_multiple_of_64"
 )
-_PRODUCTS = (
-    _kernel(FP8_LINEAR, dtypes=_BF16),
-    _kernel(FRONTEND, dtypes=_BF16, dims=_STEM),
-    _kernel(ROOT_FUSION, dtypes=_BF16, dims={**_STEM, "index_dim": (128,)}),
+OPS = (
+    LOGITS_OP,
+    _stage("fp8_linear", "gemm"),
+    _stage("frontend", "gemm", {"key_dim": 512, "rope_dim": 64}, _WIDE_NORM),
+    _stage("root_fusion", "gemm", {"key_dim": 512, "rope_dim": 64, "index_dim": 128}, _WIDE_NORM, _PLAIN_CACHE),
+    _stage("learned_topk", "topk", {}, "k_above_2048"),
+    _stage("quantize", "quantize", {"rope_dim": 64}, _WIDE_NORM),
+    _stage("index_queries", "quantize", {"rope_dim": 64}),
+    _stage("insert_rows", "cache", {"channels": 512, "rope_dim": 64}, _PLAIN_CACHE),
+    _stage("compress", "compress", {"channels": 512, "rope_dim": 64}, _PLAIN_CACHE),
+    _stage("save_state", "compress", {"channels": 512}),
+    _stage("gather_rows", "cache"),
+    _stage("gather_index_keys", "cache"),
+    _stage("entry_slots", "indices"),
+    _stage("combine_indices", "indices"),
 )
 
+# What each module of _backends/cuda takes, by op.
+_KERNELS = {
+    "index_logits": {"index_logits": Support(dtypes=_FP32, dims=_INDEX, features=("mxfp4", "paged"))},
+    "gemm": {
+        "fp8_linear": Support(dtypes=_BF16),
+        "frontend": Support(dtypes=_BF16, dims=_STEM),
+        "root_fusion": Support(dtypes=_BF16, dims={**_STEM, "index_dim": (128,)}),
+    },
+    "rows": {
+        "learned_topk": Support(dtypes=_FP32),
+        **dict.fromkeys(("quantize", "index_queries"), Support(dtypes=_BF16, dims=_ROPE)),
+        **dict.fromkeys(("insert_rows", "compress"), Support(dtypes=_BF16 + _FP32, dims=_ROWS)),
+        "save_state": Support(dtypes=_BF16 + _FP32, dims={"channels": _ROWS["channels"]}),
+        **dict.fromkeys(("gather_rows", "gather_index_keys", "entry_slots", "combine_indices"), Support()),
+    },
+}
 
-def _logits(arch: str) -> tuple[Op, str, Support]:
-    support = Support(dtypes=_FP32, dims=_INDEX, features=("mxfp4", "paged"))
-    return LOGITS_OP, f"attn_sparse_mla_v4.stages.logits.native:{arch}", support
 
-
-def _from_images(
-    name: str, kernels: Iterable[tuple[Op, str, Support]], archs: tuple[str, ...], evidence: Evidence
-) -> list[Implementation]:
+def _from_images(name: str, modules: Iterable[str], archs: tuple[str, ...], evidence: Evidence) -> list[Implementation]:
     return [
         Implementation(
-            name=name, op=op.name, forward=forward, supports=replace(support, archs=archs), priority=100,
-            images="attn_sparse_mla_v4", build_switch="ATTN_BUILD_PIPELINE", evidence=dict.fromkeys(archs, evidence),
+            name=name,
+            op=op,
+            forward=f"attn_sparse_mla_v4._backends.cuda.{module}:{archs[0] if module == op else op}",
+            supports=replace(support, archs=archs),
+            priority=100,
+            images="attn_sparse_mla_v4",
+            build_switch="ATTN_BUILD_PIPELINE",
+            evidence=dict.fromkeys(archs, evidence),
         )
-        for op, forward, support in kernels
-    ]  # fmt: skip
+        for module in modules
+        for op, support in _KERNELS[module].items()
+    ]
 
 
 TRITON_LOGITS = replace(
     TRITON,
     name="v4.triton",
     op=LOGITS_OP.name,
-    forward="attn_sparse_mla_v4.stages.logits.triton:forward",
+    forward="attn_sparse_mla_v4._backends.triton.index_logits:forward",
     supports=Support(
         min_capability=(8, 0), dtypes=_FP32, dims={**_INDEX, "index_heads": (32, 64)}, features=LOGITS_OP.features
     ),
 )
 
 PLUGIN = Plugin(
-    api_version=1,
-    ops=(LOGITS_OP, *(op for op, _, _ in (*_PRODUCTS, *_PORTABLE))),
+    api_version=2,
+    ops=OPS,
     implementations=(
         SM90,
         SM100,
         TRITON,
         TRITON_LOGITS,
-        *_from_images("v4.sm90", (_logits("sm90"), *_PRODUCTS, *_PORTABLE), ("sm90",), Evidence.HARDWARE),
-        *_from_images("v4.sm100", (_logits("sm100"), *_PRODUCTS), _BLACKWELL, Evidence.EMULATED),
-        *_from_images("v4.cuda", _PORTABLE, _OTHER_ARCHS, Evidence.SAME_SOURCE),
+        *_from_images("v4.sm90", _KERNELS, ("sm90",), Evidence.HARDWARE),
+        *_from_images("v4.sm100", ("index_logits", "gemm"), _BLACKWELL, Evidence.EMULATED),
+        *_from_images("v4.cuda", ("rows",), _OTHER_ARCHS, Evidence.SAME_SOURCE),
     ),
     demos=(
-        Command(name="mla", target="attn_sparse_mla_v4.demo:demo", help="A V4 decode step over FP8 caches"),
-        Command(name="v4", target="attn_sparse_mla_v4.demo:layer_demo", help="A whole V4 attention layer"),
+        Command(name="mla", target="attn_sparse_mla_v4._demo:demo", help="A V4 decode step over FP8 caches"),
+        Command(name="v4", target="attn_sparse_mla_v4._demo:layer_demo", help="A whole V4 attention layer"),
     ),
     benchmarks=tuple(
-        Command(name=f"mla-{name}", target=f"attn_sparse_mla_v4.bench.{target}", help=description)
+        Command(name=f"mla-{name}", target=f"attn_sparse_mla_v4._bench.{target}", help=description, needs_gpu=True)
         for name, target, description in (
             ("prefill", "suites:prefill", "Sparse MLA prefill"),
             ("decode", "suites:decode", "Sparse MLA decode over FP8 caches"),

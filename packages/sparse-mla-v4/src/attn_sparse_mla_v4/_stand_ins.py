@@ -1,6 +1,6 @@
 """The libraries that this package can stand in for."""
 
-from attn_core._stand_in import Module, StandIn
+from attn_core.plugin.stand_ins import Module, StandIn
 
 _OURS = "attn_sparse_mla_v4.compat.flash_mla"
 # The library's metadata stays, since its dense decode needs that and ours does not read it.

@@ -6,12 +6,20 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from attn_core import KVPool, QueryRope, sparse_mla
-from attn_core._distributed import checked_together, process_group
-from attn_core._ops import checks
-from attn_core._ops.merge import merge_weights
-from attn_core._ops.sparse_mla.arguments import Arguments
+from attn_core.plugin import checks
+from attn_core.plugin.distributed import checked_together, process_group
 
 __all__ = ["sharded_sparse_mla"]
+
+
+def merge_weights(lses: Tensor, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """From the parts' lse, [parts, ..., H]: the factor of each part's output, and the lse of the whole.
+
+    The parts must have been computed without the sink, which enters the factors once.
+    """
+    lse = lses.logsumexp(0)
+    denominator = lse if sink is None else torch.logaddexp(lse, sink)
+    return (lses - denominator).exp().where(lses != -torch.inf, 0), lse
 
 
 def sharded_sparse_mla(
@@ -40,9 +48,10 @@ def sharded_sparse_mla(
 
     def attend() -> tuple[tuple[Tensor, Tensor], dict[str, object], int]:
         checks.check_flag("return_lse", return_lse)
-        if sink is not None:
-            Arguments(q, in_place=False).sink(sink)
         part = sparse_mla(q, kv, extra_kv, scale=scale, q_rope=q_rope, return_lse=True, backend=backend)
+        if sink is not None:
+            checks.check_tensor("sink", sink, (torch.float32,), q.device)
+            checks.check_shape("sink", sink, (q.shape[-2],), "a logit for each head")
         facts = {
             "q's shape": tuple(q.shape),
             "q's dtype": str(q.dtype),

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from attn_core._errors import one_of
-from attn_core._ops import checks
-from attn_core._ops.block_sparse import BLOCK_SIZES
-from attn_vsa import _coarse
-from attn_vsa._routes import attend_video
-from attn_vsa._tiling import Triple, count_blocks
+from attn_core.plugin import checks
+from attn_vsa._ops import coarse
+from attn_vsa._ops.tiling import Blocks, Triple, count_blocks
+from attn_vsa._pipeline import attend_blocks
 
 
 def checked_triple(name: str, value: Sequence[int], lowest: int) -> Triple:
@@ -23,8 +21,10 @@ def checked_triple(name: str, value: Sequence[int], lowest: int) -> Triple:
 
 def checked_tile(name: str, tile: Sequence[int]) -> Triple:
     frames, height, width = (operator.index(edge) for edge in checked_triple(name, tile, 1))
-    if (volume := frames * height * width) not in BLOCK_SIZES:
-        raise ValueError(f"{name} is {tuple(tile)}, of volume {volume}; it takes a volume of {one_of(BLOCK_SIZES)}")
+    if (volume := frames * height * width) not in checks.BLOCK_SIZES:
+        raise ValueError(
+            f"{name} is {tuple(tile)}, of volume {volume}; it takes a volume of {checks.one_of(checks.BLOCK_SIZES)}"
+        )
     return frames, height, width
 
 
@@ -71,7 +71,7 @@ def checked_sparsity(sparsity: float) -> float:
 
 def checked_topk(sparsity: float | None, topk: int | None, blocks: int) -> int:
     if sparsity is not None and topk is None:
-        return _coarse.topk_for(checked_sparsity(sparsity), blocks)
+        return coarse.topk_for(checked_sparsity(sparsity), blocks)
     if topk is not None and sparsity is None:
         if not checks.is_int(topk) or topk < 1:
             raise ValueError(f"topk is {topk!r}; it takes an int from 1")
@@ -122,8 +122,20 @@ def video_sparse_attention(
     scale = checks.checked_scale(scale, operator.index(q.shape[3]))
     prefix, tile = checked_prefix(prefix), checked_tile("tile", tile)
     grid = checked_grid(grid, q.shape[1], sum(prefix))
-    count = checked_topk(sparsity, topk, count_blocks(prefix, grid, tile)[1])
-    return attend_video(
-        q, k, v, gate, prefix=prefix, grid=grid, tile=tile, topk=count, scale=scale, deterministic=deterministic,
+    prefix_blocks, video_blocks = count_blocks(prefix, grid, tile)
+    blocks, count = (
+        Blocks(math.prod(tile), None, None, prefix_blocks, prefix, grid, tile),
+        checked_topk(sparsity, topk, video_blocks),
+    )
+    return attend_blocks(
+        q,
+        k,
+        v,
+        gate,
+        blocks,
+        topk=count,
+        scale=scale,
+        adds_coarse=gate is not None,
+        deterministic=deterministic,
         backend=backend,
-    )  # fmt: skip
+    )

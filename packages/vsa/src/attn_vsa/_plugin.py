@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from attn_core.plugin import Command, Evidence, Implementation, Plugin, Support
+from attn_core.plugin import Command, Evidence, Implementation, Op, Plugin, Support
 
 _SUPPORT = Support(
     min_capability=(8, 0),
@@ -17,7 +17,7 @@ _SUPPORT = Support(
 TRITON = Implementation(
     name="vsa.triton",
     op="block_sparse_attention",
-    forward="attn_vsa.backends.triton:forward",
+    forward="attn_vsa._backends.triton.block_sparse:forward",
     supports=_SUPPORT,
     priority=10,
     requires=("triton",),
@@ -28,32 +28,55 @@ TRITON = Implementation(
     },
 )
 
-SM90 = Implementation(
-    name="vsa.sm90",
-    op="block_sparse_attention",
-    forward="attn_vsa.backends.native.block_sparse:forward",
-    supports=replace(_SUPPORT, archs=("sm90",)),
-    priority=100,
-    images="attn_vsa",
-    evidence={"sm90": Evidence.HARDWARE},
+_SIZES = {"head_dim": 128, "block_size": 64}
+STEPS = tuple(
+    Op(
+        name=f"vsa_{name}",
+        dims={} if name == "select" else _SIZES,
+        reference=f"attn_vsa._ops.{name}.reference:forward",
+        cases=f"attn_vsa._ops.cases:{name.upper()}",
+        differentiable=name == "attend",
+        auxiliary=True,
+    )
+    for name in ("pool", "select", "attend")
 )
 
-SM100 = replace(
-    SM90,
-    name="vsa.sm100",
-    supports=replace(_SUPPORT, archs=("sm100", "sm103")),
-    evidence=dict.fromkeys(("sm100", "sm103"), Evidence.EMULATED),
-)
+
+def _from_image(name: str, archs: tuple[str, ...], evidence: Evidence) -> list[Implementation]:
+    support = replace(_SUPPORT, archs=archs)
+    kernels = {
+        "block_sparse_attention": ("block_sparse:forward", support),
+        "vsa_pool": ("steps:pool", replace(support, features=(), backward=False)),
+        "vsa_select": ("steps:select", Support(archs=archs, dtypes=(torch.float32,))),
+        "vsa_attend": ("steps:attend", replace(support, features=())),
+    }
+    return [
+        Implementation(
+            name=name,
+            op=op,
+            forward=f"attn_vsa._backends.cuda.{target}",
+            supports=supports,
+            priority=100,
+            images="attn_vsa",
+            evidence=dict.fromkeys(archs, evidence),
+        )
+        for op, (target, supports) in kernels.items()
+    ]
+
+
+SM90, *_SM90_STEPS = _from_image("vsa.sm90", ("sm90",), Evidence.HARDWARE)
+SM100, *_SM100_STEPS = _from_image("vsa.sm100", ("sm100", "sm103"), Evidence.EMULATED)
 
 PLUGIN = Plugin(
-    api_version=1,
-    implementations=(SM90, SM100, TRITON),
+    api_version=2,
+    ops=STEPS,
+    implementations=(SM90, SM100, TRITON, *_SM90_STEPS, *_SM100_STEPS),
     demos=(
-        Command(name="vsa", target="attn_vsa.demo.command:demo", help="VSA on a moving clip", priority=100),
-        Command(name="wan", target="attn_vsa.demo.wan:demo", help="Denoising steps through diffusers"),
+        Command(name="vsa", target="attn_vsa._demo.command:demo", help="VSA on a moving clip", priority=100),
+        Command(name="wan", target="attn_vsa._demo.wan:demo", help="Denoising steps through diffusers"),
     ),
     benchmarks=tuple(
-        Command(name=name, target=f"attn_vsa.bench.{target}", help=description)
+        Command(name=name, target=f"attn_vsa._bench.{target}", help=description, needs_gpu=name != "vsa-forward")
         for name, target, description in (
             ("vsa-forward", "block_sparse:full_blocks", "Forward on full blocks"),
             ("vsa-ragged", "block_sparse:ragged", "Forward on Wan's ragged grids"),

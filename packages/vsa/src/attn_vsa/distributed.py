@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from attn_core._custom_ops import define_op
-from attn_core._distributed import checked_together, process_group
-from attn_core._ops import checks
+from attn_core.plugin import checks, custom_op
+from attn_core.plugin.distributed import checked_together, process_group
 from attn_vsa._attention import (
     checked_activations,
     checked_prefix,
@@ -20,7 +19,7 @@ from attn_vsa._attention import (
     checked_triple,
     video_sparse_attention,
 )
-from attn_vsa._routes import fused_op
+from attn_vsa._pipeline import fine_backend
 
 __all__ = ["ulysses_attention"]
 
@@ -41,9 +40,14 @@ class _AllToAll(torch.autograd.Function):
 
 
 def _checked(
-    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, options: dict[str, Any], lengths: Sequence[int] | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+    options: dict[str, Any],
+    lengths: Sequence[int] | None,
     ranks: int,
-) -> tuple[list[Tensor], dict[str, Any]]:  # fmt: skip
+) -> tuple[list[Tensor], dict[str, Any]]:
     """The tensors to exchange, and the checked options. It raises for all that the call could after the exchange."""
     q, k, v, gate = checked_activations(q, k, v, gate)
     if q.shape[2] % ranks or k.shape[2] % ranks:
@@ -58,7 +62,7 @@ def _checked(
         "prefix": checked_prefix(options["prefix"]),
         "scale": checks.checked_scale(options["scale"], q.shape[3]),
     }
-    fused_op(q, k, v, math.prod(options["tile"]), options["deterministic"], options["backend"])
+    fine_backend(q, k, v, math.prod(options["tile"]), options["deterministic"], options["backend"])
     return [q, k, v] if gate is None else [q, k, v, gate], options
 
 
@@ -67,9 +71,10 @@ def _needs_gradients(tensors: list[Tensor]) -> bool:
 
 
 def _agreed_lengths(
-    check: Callable[[], tuple[list[Tensor], dict[str, Any], bool]], given: Sequence[int] | None,
+    check: Callable[[], tuple[list[Tensor], dict[str, Any], bool]],
+    given: Sequence[int] | None,
     group: dist.ProcessGroup,
-) -> tuple[list[Tensor], list[int]]:  # fmt: skip
+) -> tuple[list[Tensor], list[int]]:
     """The checked tensors and each rank's length. Either all ranks return, or all raise."""
 
     def describe() -> tuple[tuple[list[Tensor], dict[str, Any]], dict[str, object], int]:
@@ -95,19 +100,29 @@ def _agreed_lengths(
     return tensors, lengths
 
 
+@custom_op("attn_vsa::agree", fake=lambda q, *_: q.new_zeros(()), tags=[torch.Tag.cudagraph_unsafe])
 def _agree(
-    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, grid: Sequence[int], sparsity: float | None,
-    topk: int | None, tile: Sequence[int], prefix: Sequence[int], scale: float, deterministic: bool,
-    backend: str | None, needs_gradients: bool, lengths: Sequence[int], group_name: str,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+    grid: Sequence[int],
+    sparsity: float | None,
+    topk: int | None,
+    tile: Sequence[int],
+    prefix: Sequence[int],
+    scale: float,
+    deterministic: bool,
+    backend: str | None,
+    needs_gradients: bool,
+    lengths: Sequence[int],
+    group_name: str,
+) -> Tensor:
     """The comparison inside a compiled graph, where it must run at every call too. It returns a zero."""
     values = tuple(grid), sparsity, topk, tuple(tile), tuple(prefix), scale, deterministic, backend
     checked = [x for x in (q, k, v, gate) if x is not None], dict(zip(_OPTIONS, values, strict=True)), needs_gradients
     _agreed_lengths(lambda: checked, lengths, torch._C._distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
     return q.new_zeros(())
-
-
-_agree_op = define_op("attn_vsa::agree", _agree, lambda q, *_: q.new_zeros(()), None, torch.Tag.cudagraph_unsafe)
 
 
 def ulysses_attention(
@@ -149,9 +164,9 @@ def ulysses_attention(
 
     if torch.compiler.is_compiling() and lengths is not None:
         (tensors, checked, needs_gradients), counts = check(), list(lengths)
-        detached = [*(x.detach() for x in tensors), None][:4]
+        described: list[Any] = [*[*tensors, None][:4], *checked.values(), needs_gradients, counts, group.group_name]
         # Adding the zero keeps the comparison in the graph, and ahead of the exchange.
-        tensors[0] = tensors[0] + _agree_op(*detached, *checked.values(), needs_gradients, counts, group.group_name)
+        tensors[0] = tensors[0] + _agree(*described)
     else:
         tensors, counts = _agreed_lengths(check, lengths, group)
     length = tensors[0].shape[1]

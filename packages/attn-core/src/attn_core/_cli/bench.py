@@ -7,20 +7,21 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_core import _device
-from attn_core._bench import report
-from attn_core._bench.race import Suite
-from attn_core._bench.results import SuiteResult, run_race
+from attn_core._cli import bench_report
 from attn_core._cli import report as joined
-from attn_core._cli.options import make_out, path_option
-from attn_core._cli.output import progress, say, show_table
-from attn_core._declarations import Command
-from attn_core._errors import one_of
-from attn_core._registry import registry
+from attn_core._cli.bench_report import SuiteResult
+from attn_core._cli.output import progress, show_table
+from attn_core._dispatch import devices
+from attn_core._dispatch.declarations import Command
+from attn_core._dispatch.discovery import registry
+from attn_core._dispatch.errors import one_of
+from attn_core.plugin.bench import Suite, run_race
+from attn_core.plugin.cli import make_out, path_option, say
 
 
 def _run_suite(command: Command, device: torch.device, rounds: int) -> SuiteResult:
-    suite: Suite = pkgutil.resolve_name(command.target)(device)
+    can_run = device.type == "cuda" or not command.needs_gpu
+    suite: Suite = pkgutil.resolve_name(command.target)(device) if can_run else Suite(notes=["It needs a GPU."])
     result = SuiteResult(command.name, command.help, list(suite.notes))
     with progress() as bar:
         for number, build in enumerate(bar.track(suite.races, description=command.name), start=1):
@@ -35,7 +36,7 @@ def _run_suite(command: Command, device: torch.device, rounds: int) -> SuiteResu
 
 def bench(
     suites: Annotated[list[str] | None, typer.Argument(help="By default all; --list names them.")] = None,
-    out: Annotated[Path, path_option(help="Folder for the results and report.md.")] = joined.FOLDER,
+    out: Annotated[Path, path_option(help="Folder for the results and bench_report.md.")] = joined.FOLDER,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 21,
     only_list: Annotated[bool, typer.Option("--list", help="Name the suites and stop.")] = False,
 ) -> None:
@@ -54,19 +55,19 @@ def bench(
     make_out(out)
     results = []
     for name in dict.fromkeys(suites or known):
-        results.append(result := _run_suite(known[name], _device.default_device(), rounds))
+        results.append(result := _run_suite(known[name], devices.default_device(), rounds))
         if result.rows:
-            show_table(f"{name}: {result.help}", report.table(result))
-        for remark in report.remarks(result):
+            show_table(f"{name}: {result.help}", bench_report.table(result))
+        for remark in bench_report.remarks(result):
             say(f"{name}: {remark}", "yellow")
     if not any(result.rows for result in results):
         raise ValueError("none of these suites can run on this machine")
 
     facts = joined.facts()
-    report.write_markdown(out / "bench.md", facts, results)
-    report.write_json(out / "bench.json", facts, results)
-    report.write_plot(out / "bench.png", facts, results)
+    bench_report.write_markdown(out / "bench.md", facts, results)
+    bench_report.write_json(out / "bench.json", facts, results)
+    bench_report.write_plot(out / "bench.png", facts, results)
     joined.join(out)
-    say(f"Wrote bench.md, bench.json, bench.png and report.md in {out}")
+    say(f"Wrote bench.md, bench.json, bench.png and bench_report.md in {out}")
     if any(row.entries[0].failure for result in results for row in result.rows):
         raise typer.Exit(1)

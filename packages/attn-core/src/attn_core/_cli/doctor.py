@@ -6,18 +6,20 @@ from importlib import metadata
 import torch
 import typer
 
-from attn_core import _device, _images, _resolution, _settings, _stand_in, _verified
-from attn_core._cli.output import say, show_table
-from attn_core._declarations import Implementation
-from attn_core._device import Device
-from attn_core._registry import registry
+from attn_core._cli.output import show_table
+from attn_core._dispatch import devices, images, resolution, settings, verdicts
+from attn_core._dispatch.declarations import Implementation
+from attn_core._dispatch.devices import Device
+from attn_core._dispatch.discovery import registry
+from attn_core.plugin import stand_ins
+from attn_core.plugin.cli import say
 
 
 def machine() -> dict[str, str]:
-    device = _device.query(_device.default_device())
+    device = devices.query(devices.default_device())
     facts = {"device": device.name or f"CPU ({platform.machine()})", "python": platform.python_version()}
     if device.capability:
-        facts["driver"] = _device.driver_version()
+        facts["driver"] = devices.driver_version()
     installed = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions() if each.name}
     return facts | {
         name: installed[name] for name in ("torch", "triton", "apache-tvm-ffi", "attn-core") if name in installed
@@ -30,7 +32,7 @@ def _gpus(gpus: list[Device]) -> list[str]:
         show_table("GPUs", [["Index", "Name", "Architecture", "SMs"], *lines])
         return []
     say("GPUs: none that PyTorch can use, so the reference serves.\n", "bold")
-    if torch.version.cuda is None and _device.driver_cuda_version():
+    if torch.version.cuda is None and devices.driver_cuda_version():
         return ["an NVIDIA driver is installed, but this PyTorch is built without CUDA; install a CUDA build of torch"]
     return []
 
@@ -50,18 +52,18 @@ def _built_images() -> list[str]:
     lines, problems = [], []
     for package in registry().packages_with_images:
         try:
-            images = _images.images_of(package)
-        except _images.ImageError as error:
+            built = images.images_of(package)
+        except images.ImageError as error:
             lines.append([package, "unknown", "unreadable"])
             problems.append(str(error))
             continue
-        if not images:
+        if not built:
             lines.append([package, "none", "built without images"])
-        for image in images:
+        for image in built:
             try:
                 image.check_intact()
                 lines.append([package, image.target, "intact"])
-            except _images.ImageError as error:
+            except images.ImageError as error:
                 lines.append([package, image.target, "damaged"])
                 problems.append(str(error))
     if lines:
@@ -76,11 +78,11 @@ def _state(implementation: Implementation, device: Device) -> tuple[str, list[st
         if library.name not in registry().versions:
             return refusal, []
         return "has a problem", [f"{refusal}; install one of those, or remove it"]
-    if _resolution.is_left_out(implementation):
+    if resolution.is_left_out(implementation):
         return f"left out by {implementation.build_switch}=0", []
-    if problems := _resolution.installation_problems(implementation, device, pinned=False):
+    if problems := resolution.installation_problems(implementation, device, pinned=False):
         return "has a problem", problems
-    if problem := _resolution.load_problem(implementation, device):
+    if problem := resolution.load_problem(implementation, device):
         return "has a problem", [problem]
     return "ready", []
 
@@ -96,20 +98,20 @@ def _backends(devices: list[Device]) -> list[str]:
 
 
 def _settings_and_cache() -> list[str]:
-    problems = _stand_in.switch_problems()
+    problems = stand_ins.switch_problems()
     for name in ("ATTN_AOT_ONLY", "ATTN_CHECK"):
         try:
-            _settings.switch(name)
+            settings.switch(name)
         except ValueError as error:
             problems.append(str(error))
     try:
-        if pinned := _settings.pinned_backend():
+        if pinned := settings.pinned_backend():
             registry().named(pinned, "ATTN_BACKEND")
     except ValueError as error:
         problems.append(str(error))
-    for path in sorted(_verified.records_dir().glob("*.json")):
+    for path in sorted(verdicts.records_dir().glob("*.json")):
         try:
-            _verified.read(path)
+            verdicts.read(path)
         except ValueError as error:
             problems.append(str(error))
     return problems
@@ -118,7 +120,7 @@ def _settings_and_cache() -> list[str]:
 def doctor() -> None:
     """List GPUs, plugins, images and backends, and say how to mend what is wrong."""
     say(", ".join(f"{name} {value}" for name, value in machine().items()) + "\n")
-    gpus = [_device.query(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    gpus = [devices.query(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
     devices = list(dict.fromkeys(gpus)) or [Device("cpu")]
     problems = [*_gpus(gpus), *_plugins(), *_built_images(), *_backends(devices), *_settings_and_cache()]
     if not problems:

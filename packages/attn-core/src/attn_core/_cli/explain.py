@@ -4,48 +4,19 @@ import json
 from dataclasses import replace
 from typing import Annotated
 
-import torch
 import typer
 
-from attn_core import _details, _device, _gpus, _libraries, _settings
-from attn_core._cli.output import say, show_table
-from attn_core._declarations import Call
-from attn_core._errors import one_of
-from attn_core._ops.block_sparse import BLOCK_SIZES
-from attn_core._registry import registry
-from attn_core._resolution import Explanation, explain_call
+from attn_core._cli.output import show_table
+from attn_core._dispatch import devices, gpus, libraries, settings
+from attn_core._dispatch.declarations import Call
+from attn_core._dispatch.details import Details, sizes_of
+from attn_core._dispatch.discovery import registry
+from attn_core._dispatch.errors import one_of
+from attn_core._dispatch.resolution import Explanation, explain_call
+from attn_core.plugin import checks
+from attn_core.plugin.cli import check_attention, dtype_named, layout_named, say
 
-_DTYPES = {
-    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
-    **dict.fromkeys(("fp16", "float16"), torch.float16),
-    **dict.fromkeys(("fp32", "float32"), torch.float32),
-}
-_LAYOUTS = {
-    **dict.fromkeys(("bshd", "bhsd", "sbhd", "dense"), "dense"),
-    **dict.fromkeys(("thd", "packed"), "packed"),
-    "padded": "padded",
-    "paged": "paged",
-}
 Size = Annotated[int, typer.Option(min=1)]
-
-
-def dtype_named(name: str) -> torch.dtype:
-    if name.lower() not in _DTYPES:
-        raise ValueError(f"dtype is {name!r}; it takes {one_of(_DTYPES)}")
-    return _DTYPES[name.lower()]
-
-
-def layout_named(name: str) -> str:
-    if name.lower() not in _LAYOUTS:
-        raise ValueError(f"layout is {name!r}; it takes {one_of(_LAYOUTS)}")
-    return _LAYOUTS[name.lower()]
-
-
-def check_attention(heads: int, kv_heads: int, dropout: float) -> None:
-    if heads % kv_heads:
-        raise ValueError(f"kv-heads is {kv_heads}; it takes a divisor of the {heads} heads")
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout is {dropout}; it takes a probability from 0, below 1")
 
 
 def _as_json(explanation: Explanation) -> dict[str, object]:
@@ -60,7 +31,7 @@ def _show_matrix(explanations: list[Explanation]) -> None:
     lines = [["GPU", "Such as", "Shared memory", "Selected", "Also valid"]]
     for explanation in explanations:
         device, selected = explanation.call.device, explanation.selected
-        known = _gpus.architecture(device.capability or (0, 0))
+        known = gpus.architecture(device.capability or (0, 0))
         others = ", ".join(each.name for each in explanation.candidates if each.supported and each.name != selected)
         lines.append([device.arch, known.products[0], f"{known.shared_kib} KiB", selected or "none", others])
     call = explanations[0].call
@@ -100,15 +71,15 @@ def explain(
         value_dim or head_dim,
     )
     check_attention(heads, kv_heads, dropout)
-    if block_size not in BLOCK_SIZES:
-        raise ValueError(f"block size is {block_size}; it takes {one_of(BLOCK_SIZES)}")
+    if block_size not in checks.BLOCK_SIZES:
+        raise ValueError(f"block size is {block_size}; it takes {one_of(checks.BLOCK_SIZES)}")
     if matrix and gpu is not None:
         raise ValueError(f"gpu is {gpu!r}; --matrix covers every known GPU and takes none")
-    assumed = None if assume is None else _libraries.assumed(registry().libraries, assume)
-    names = [_device.arch_name(each) for each in _gpus.ARCHITECTURES] if matrix else [] if gpu is None else [gpu]
-    devices = [_device.describe(name) for name in names]
-    devices = devices or [replace(_device.query(_device.default_device()), described=assumed is not None)]
-    pinned, source = (_settings.pinned_backend(), "ATTN_BACKEND") if backend is None else (backend, "backend")
+    assumed = None if assume is None else libraries.versions_of(registry().libraries, assume)
+    names = [devices.arch_name(each) for each in gpus.ARCHITECTURES] if matrix else [] if gpu is None else [gpu]
+    targets = [devices.describe(name) for name in names]
+    targets = targets or [replace(devices.query(devices.default_device()), described=assumed is not None)]
+    pinned, source = (settings.pinned_backend(), "ATTN_BACKEND") if backend is None else (backend, "backend")
 
     flags = {"gqa": heads != kv_heads, "causal": causal, "value_dim": value_dim != head_dim}
     flags |= {"sequences": layout != "dense", "dropout": dropout > 0}
@@ -123,12 +94,12 @@ def explain(
         raise ValueError(f"feature is {unset[0]!r}; that is set by --kv-heads, --value-dim, --layout or --dropout")
 
     sizes = {"head_dim": head_dim, "block_size": block_size, "d_qk": d_qk}
-    lengths = _details.sizes_of(batch, heads, kv_heads, queries, keys or queries)
+    lengths = sizes_of(batch, heads, kv_heads, queries, keys or queries)
     for each in ops:
         dims = tuple((dim, sizes.get(dim, typical)) for dim, typical in each.dims.items())
         features = tuple(name for name in each.features if name in used)
-        details = _details.Details(*lengths, value_dim, dropout, layout) if each.name == "attention" else None
-        calls = [Call(each.name, device, kind, dims, features, training, details) for device in devices]
+        details = Details(*lengths, value_dim, dropout, layout) if each.name == "attention" else None
+        calls = [Call(each.name, device, kind, dims, features, training, details) for device in targets]
         answers = [explain_call(call, pinned, source, assumed=assumed, thorough=True) for call in calls]
         if as_json:
             by_gpu = {answer.call.device.arch: _as_json(answer) for answer in answers}

@@ -12,11 +12,11 @@ import typer
 from attn_core._cli.bench import bench
 from attn_core._cli.doctor import doctor
 from attn_core._cli.explain import explain
-from attn_core._cli.output import say
 from attn_core._cli.verify import verify
-from attn_core._declarations import Command
-from attn_core._errors import one_of
-from attn_core._registry import registry
+from attn_core._dispatch.declarations import Command
+from attn_core._dispatch.discovery import registry
+from attn_core._dispatch.errors import one_of
+from attn_core.plugin.cli import say
 
 _HELP = {"help_option_names": ["-h", "--help"]}
 _PASS_THROUGH: dict[str, Any] = {
@@ -27,9 +27,12 @@ _PASS_THROUGH: dict[str, Any] = {
 
 def _new_app(**options: Any) -> typer.Typer:
     return typer.Typer(
-        add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
-        context_settings=_HELP, **options,
-    )  # fmt: skip
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings=_HELP,
+        **options,
+    )
 
 
 def _show_versions(is_asked: bool) -> None:

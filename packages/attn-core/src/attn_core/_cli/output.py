@@ -1,22 +1,12 @@
-"""Printing that the subcommands share. Text is never read as markup, since messages hold brackets."""
+"""Tables and progress bars."""
 
 from collections.abc import Sequence
 
 from rich import box
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-
-def console(*, stderr: bool = False) -> Console:
-    result = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not result.is_terminal:
-        result.width = 160
-    return result
-
-
-def say(text: str = "", style: str | None = None, *, stderr: bool = False) -> None:
-    console(stderr=stderr).print(text, style=style, soft_wrap=True)
+from attn_core.plugin.cli import console, say
 
 
 def show_table(title: str, lines: Sequence[Sequence[str]]) -> None:

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from attn_core import _device, _images
 from attn_core._cli.doctor import machine
-from attn_core._registry import registry
+from attn_core._dispatch import devices, images
+from attn_core._dispatch.discovery import registry
 
 FOLDER = Path("attn-results")
 _PARTS = ("verify", "bench")
@@ -14,11 +14,11 @@ _PARTS = ("verify", "bench")
 
 def facts() -> dict[str, str]:
     """The machine, and the images that serve on it."""
-    device = _device.query(_device.default_device())
+    device = devices.query(devices.default_device())
     found = machine() | ({"architecture": device.arch} if device.capability else {})
     for package in registry().packages_with_images:
-        with contextlib.suppress(_images.ImageError):
-            image = _images.find(package, device)
+        with contextlib.suppress(images.ImageError):
+            image = images.find(package, device)
             found[f"{package} image"] = f"{image.target} {image.sha256[:12]} (CUDA {image.cuda_major})"
     return found
 

@@ -14,15 +14,13 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_core import _device, _resolution, _verified
-from attn_core._cli import report
-from attn_core._cli.options import path_option
-from attn_core._cli.output import progress, say
-from attn_core._conformance import worker
-from attn_core._declarations import Implementation
-from attn_core._errors import is_out_of_memory
-from attn_core._ops.contract import REFERENCE
-from attn_core._registry import registry
+from attn_core._cli import report, verify_worker
+from attn_core._cli.output import progress
+from attn_core._dispatch import devices, resolution, verdicts
+from attn_core._dispatch.declarations import REFERENCE, Implementation
+from attn_core._dispatch.discovery import registry
+from attn_core._dispatch.errors import is_out_of_memory
+from attn_core.plugin.cli import path_option, say
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Outcome:
 def run_worker(
     implementation: Implementation, device: torch.device, timeout: float, advance: Callable[[int], None]
 ) -> Outcome:
-    command = [sys.executable, "-m", worker.__name__, implementation.op, implementation.name, str(device)]
+    command = [sys.executable, "-m", verify_worker.__name__, implementation.op, implementation.name, str(device)]
     outcome, case, expired = Outcome(), "start-up", threading.Event()
     last_words: deque[str] = deque(["no output"], maxlen=1)
     with subprocess.Popen(
@@ -49,11 +47,11 @@ def run_worker(
         timer.start()
         try:
             for line in process.stdout or ():
-                if not line.startswith(worker.PREFIX):
+                if not line.startswith(verify_worker.PREFIX):
                     if not is_out_of_memory(last_words[0]):  # PyTorch adds advice below such an error
                         last_words.extend(line.strip().splitlines())
                     continue
-                event = json.loads(line.removeprefix(worker.PREFIX))
+                event = json.loads(line.removeprefix(verify_worker.PREFIX))
                 case = event["case"]
                 outcome.tally[event["status"]] += 1
                 if event["status"] == "started":
@@ -74,11 +72,11 @@ def run_worker(
 def _verify_one(
     implementation: Implementation, device: torch.device, timeout: float, tell: Callable[..., None]
 ) -> bool:
-    facts, title = _device.query(device), f"{implementation.name} ({implementation.op})"
+    facts, title = devices.query(device), f"{implementation.name} ({implementation.op})"
     obstacles = implementation.supports.device_refusals(facts)
     if (library := implementation.library) and (refusal := library.refusal(registry().versions)):
         obstacles.append(refusal)
-    if obstacles := obstacles or _resolution.installation_problems(implementation, facts, pinned=True):
+    if obstacles := obstacles or resolution.installation_problems(implementation, facts, pinned=True):
         tell(f"{title}: cannot run: {'; '.join(obstacles)}", "red")
         return False
 
@@ -97,10 +95,10 @@ def _verify_one(
         tell("  Not recorded, since the device ran out of memory; free some and run it again", "yellow")
         return False
     try:
-        _verified.record(implementation, facts, passed=not outcome.failures)
+        verdicts.record(implementation, facts, passed=not outcome.failures)
     except OSError as error:
         tell(
-            f"  Not recorded, since {_verified.records_dir()} cannot be written ({error.strerror}); "
+            f"  Not recorded, since {verdicts.records_dir()} cannot be written ({error.strerror}); "
             "set ATTN_CACHE_DIR to a folder that can",
             "yellow",
         )
@@ -127,13 +125,13 @@ def verify(
     out: Annotated[Path, path_option(help="Folder for verify.md and report.md.")] = report.FOLDER,
 ) -> None:
     """Run the conformance cases on this machine's GPU, or else its CPU, and record the result."""
-    device = _device.default_device()
+    device = devices.default_device()
     if backends:
         chosen = [each for name in backends for each in registry().named(name)]
     else:
         ours = [each for each in registry().implementations if not each.library]
-        here = [each for each in ours if not each.supports.device_refusals(_device.query(device))]
-        allowed = [each for each in here if not _resolution.forbidden(each) and not _resolution.is_left_out(each)]
+        here = [each for each in ours if not each.supports.device_refusals(devices.query(device))]
+        allowed = [each for each in here if not resolution.forbidden(each) and not resolution.is_left_out(each)]
         chosen = [each for each in allowed if each.name != REFERENCE] or allowed
     lines: list[str] = []
 

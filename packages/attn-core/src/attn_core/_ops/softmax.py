@@ -1,12 +1,9 @@
 """Masked softmax attention on batches of matrices: the arithmetic of both references."""
 
-import contextlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-
-from attn_core._ops.checks import is_autocast
 
 CHUNK_ELEMENTS = 2**22
 
@@ -15,17 +12,6 @@ def chunks(rows: int, elements_per_row: int) -> Iterator[slice]:
     """Runs of rows whose temporaries stay near CHUNK_ELEMENTS, however long the sequences are."""
     step = max(1, CHUNK_ELEMENTS // max(1, elements_per_row))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def working_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
-def full_precision(x: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Keeps autocast from narrowing the products on x's device."""
-    if is_autocast(x):
-        return torch.autocast(x.device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _probabilities(q: Tensor, k: Tensor, visible: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
@@ -41,19 +27,17 @@ def _probabilities(q: Tensor, k: Tensor, visible: Tensor | None, scale: float) -
 
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """out and lse. There must be at least one key; a row that sees none gives 0 and -inf."""
-    with full_precision(q):
-        probabilities, lse = _probabilities(q, k, visible, scale)
-        return probabilities @ v, lse
+    probabilities, lse = _probabilities(q, k, visible, scale)
+    return probabilities @ v, lse
 
 
 def attend_backward(
     grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    with full_precision(q):
-        probabilities, _ = _probabilities(q, k, visible, scale)
-        grad_scores = grad_out @ v.mT
-        grad_scores.sub_((probabilities * grad_scores).sum(-1, keepdim=True)).mul_(probabilities).mul_(scale)
-        return grad_scores @ k, grad_scores.mT @ q, probabilities.mT @ grad_out
+    probabilities, _ = _probabilities(q, k, visible, scale)
+    grad_scores = grad_out @ v.mT
+    grad_scores.sub_((probabilities * grad_scores).sum(-1, keepdim=True)).mul_(probabilities).mul_(scale)
+    return grad_scores @ k, grad_scores.mT @ q, probabilities.mT @ grad_out
 
 
 def nothing_seen(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

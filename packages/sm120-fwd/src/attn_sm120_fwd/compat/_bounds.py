@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn_core import Sequences
-from attn_core._ops import checks
+from attn_core.plugin import checks
 
 
 def outside(name: str, values: Tensor, low: int, high: int, used: Tensor | None = None) -> Tensor:

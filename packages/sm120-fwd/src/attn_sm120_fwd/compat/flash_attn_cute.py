@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from attn_core import Sequences
-from attn_core._custom_ops import without_backward
-from attn_core._errors import UnimplementedError
-from attn_core._stand_in import beside, or_theirs
+from attn_core.plugin import without_backward
+from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
 from attn_sm120_fwd._stand_ins import FLASH_ATTN_CUTE
 from attn_sm120_fwd.compat import _bounds, _repeatable
 
@@ -45,10 +44,18 @@ def _attend(given: dict[str, Any], sequences: Sequences | None) -> tuple[Tensor,
     if isinstance(q, Tensor) and q.element_size() == 1:
         raise UnimplementedError(f"q has dtype {q.dtype}; it takes 16 bits or more here")
     result = _repeatable.attention(
-        q, k, v, causal=bool(given["causal"]), window=window, scale=given["softmax_scale"],
-        sink=given["learnable_sink"], softcap=given["softcap"] or None, sequences=sequences,
-        deterministic=given["deterministic"], return_lse=given["return_lse"],
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        causal=bool(given["causal"]),
+        window=window,
+        scale=given["softmax_scale"],
+        sink=given["learnable_sink"],
+        softcap=given["softcap"] or None,
+        sequences=sequences,
+        deterministic=given["deterministic"],
+        return_lse=given["return_lse"],
+    )
     out, lse = (result, None) if isinstance(result, Tensor) else (result[0], result[1].mT.contiguous())
     if sequences is not None:
         out, lse = _bounds.checked(out, lse, q, k, sequences, window and window[0], "page_table")
@@ -58,32 +65,74 @@ def _attend(given: dict[str, Any], sequences: Sequences | None) -> tuple[Tensor,
 
 @beside(or_theirs)
 def flash_attn_func(
-    q: Tensor, k: Tensor, v: Tensor, qv: None = None, gather_kv_indices: None = None,
-    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (None, None),
-    learnable_sink: Tensor | None = None, softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
-    deterministic: bool = False, score_mod: None = None, score_mod_bwd: None = None, mask_mod: None = None,
-    aux_tensors: object = None, aux_scalars: object = None, block_sparse_tensors: None = None,
-    block_sparse_tensors_bwd: None = None, return_lse: bool = False, gather_bwd_recompute_p: bool = False,
-    gather_bwd_token_chunk: int | None = None, config: object = None, scales: None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: None = None,
+    gather_kv_indices: None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (None, None),
+    learnable_sink: Tensor | None = None,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    score_mod: None = None,
+    score_mod_bwd: None = None,
+    mask_mod: None = None,
+    aux_tensors: object = None,
+    aux_scalars: object = None,
+    block_sparse_tensors: None = None,
+    block_sparse_tensors_bwd: None = None,
+    return_lse: bool = False,
+    gather_bwd_recompute_p: bool = False,
+    gather_bwd_token_chunk: int | None = None,
+    config: object = None,
+    scales: None = None,
+) -> tuple[Tensor, Tensor | None]:
     """A window side of -1 is open, like None. The options that steer execution are not used."""
     return _attend(locals(), None)
 
 
 @beside(or_theirs)
 def flash_attn_varlen_func(
-    q: Tensor, k: Tensor, v: Tensor, qv: None = None, cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None, max_seqlen_q: int | None = None, max_seqlen_k: int | None = None,
-    min_seqlen_k: int | None = None, seqused_q: Tensor | None = None, seqused_k: Tensor | None = None,
-    gather_kv_indices: None = None, page_table: Tensor | None = None, softmax_scale: float | None = None,
-    causal: bool = False, window_size: Window = (None, None), learnable_sink: Tensor | None = None,
-    softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None, deterministic: bool = False,
-    score_mod: None = None, score_mod_bwd: None = None, mask_mod: None = None, block_sparse_tensors: None = None,
-    aux_tensors: object = None, aux_scalars: object = None, return_lse: bool = False,
-    scheduler_metadata: object = None, seqlen_k_per_split: int | None = None, disable_scheduler_metadata: bool = False,
-    gather_bwd_recompute_p: bool = False, gather_bwd_token_chunk: int | None = None, config: object = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    min_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    gather_kv_indices: None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (None, None),
+    learnable_sink: Tensor | None = None,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    score_mod: None = None,
+    score_mod_bwd: None = None,
+    mask_mod: None = None,
+    block_sparse_tensors: None = None,
+    aux_tensors: object = None,
+    aux_scalars: object = None,
+    return_lse: bool = False,
+    scheduler_metadata: object = None,
+    seqlen_k_per_split: int | None = None,
+    disable_scheduler_metadata: bool = False,
+    gather_bwd_recompute_p: bool = False,
+    gather_bwd_token_chunk: int | None = None,
+    config: object = None,
     scales: None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:
     """Any page size works."""
     sequences = Sequences(
         q_offsets=cu_seqlens_q, k_offsets=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k, page_table=page_table

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_core import attention
-from attn_core._ops import checks
+from attn_core.plugin import checks
 
 __all__ = ["register"]
 
@@ -15,12 +15,30 @@ _NAME = "attn_kernels"
 # Models hand attention whatever they were called with. These say nothing that the mask does not.
 _NOT_FOR_ATTENTION = frozenset(
     (
-        "cache_position", "deterministic", "encoder_hidden_states", "image_grid_thw", "image_sizes",
-        "interpolate_pos_encoding", "labels", "logits_to_keep", "max_length_k", "max_length_q", "mm_token_type_ids",
-        "num_items_in_batch", "output_hidden_states", "output_router_logits", "pixel_values", "position_ids",
-        "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache", "video_grid_thw",
+        "cache_position",
+        "deterministic",
+        "encoder_hidden_states",
+        "image_grid_thw",
+        "image_sizes",
+        "interpolate_pos_encoding",
+        "labels",
+        "logits_to_keep",
+        "max_length_k",
+        "max_length_q",
+        "mm_token_type_ids",
+        "num_items_in_batch",
+        "output_hidden_states",
+        "output_router_logits",
+        "pixel_values",
+        "position_ids",
+        "return_dict",
+        "seq_idx",
+        "shift_labels",
+        "token_type_ids",
+        "use_cache",
+        "video_grid_thw",
     )
-)  # fmt: skip
+)
 _eager_only: dict[str, bool] = {}
 
 
@@ -34,7 +52,7 @@ def register() -> str:
     return _NAME
 
 
-def _descendants(kind: type) -> Iterator[Any]:
+def _descendants(kind: Any) -> Iterator[Any]:
     for child in kind.__subclasses__():
         yield child
         yield from _descendants(child)
@@ -86,11 +104,23 @@ def _check_kept_apart(mask: Tensor | None, starts_q: Tensor, starts_k: Tensor, q
 
 
 def _forward(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, dropout: float = 0.0,
-    scaling: float | None = None, *, is_causal: bool | None = None, sliding_window: int | None = None,
-    softcap: float | None = None, s_aux: Tensor | None = None, position_bias: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None, cu_seq_lens_k: Tensor | None = None, **others: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
     if attention_mask is not None:
         others.pop("indices", None)  # DeepSeek's sparse attention, which has put its selection into the mask
     for name, given in others.items():
@@ -112,8 +142,16 @@ def _forward(
         mask, bias = (mask == 0, bias) if _only_hides(mask) else (None, mask if bias is None else bias + mask)
     terms = None if bias is None else bias[..., : k.shape[1]].expand(len(q), q.shape[2], q.shape[1], k.shape[1])
     out = attention(
-        q, k, v, causal=causal, window=(sliding_window - 1, 0) if causal and sliding_window else None, mask=mask,
-        scale=scaling, softcap=softcap, sink=s_aux, dropout=dropout,
+        q,
+        k,
+        v,
+        causal=causal,
+        window=(sliding_window - 1, 0) if causal and sliding_window else None,
+        mask=mask,
+        scale=scaling,
+        softcap=softcap,
+        sink=s_aux,
+        dropout=dropout,
         score_mod=None if terms is None else lambda score, b, h, i, j: score + terms[b, h, i, j],
-    )  # fmt: skip
+    )
     return out, None

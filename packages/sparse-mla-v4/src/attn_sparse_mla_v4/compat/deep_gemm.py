@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_core._errors import UnimplementedError, short_name
-from attn_core._ops import checks
-from attn_core._ops.sparse_mla.arguments import check_count
-from attn_core._stand_in import beside, or_theirs
+from attn_core.plugin import checks
+from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
+from attn_sparse_mla_v4._ops.checker import run
+from attn_sparse_mla_v4._ops.index_logits.args import LogitsArgs, checked_operands
+from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 from attn_sparse_mla_v4._stand_ins import DEEP_GEMM
-from attn_sparse_mla_v4.stages.logits.call import checked_call
-from attn_sparse_mla_v4.stages.logits.keys import IndexKeys
 
 __all__ = [
     "fp8_fp4_mqa_logits",
@@ -48,17 +47,24 @@ def _pair(name: str, value: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tenso
 
 
 def _logits(
-    q: tuple[Tensor, Tensor | None], keys: IndexKeys, weights: Tensor, starts: Tensor | None, ends: Tensor,
-    width: int | None, is_relative: bool, is_clean: bool, dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
+    q: tuple[Tensor, Tensor | None],
+    keys: IndexKeys,
+    weights: Tensor,
+    starts: Tensor | None,
+    ends: Tensor,
+    width: int | None,
+    is_relative: bool,
+    is_clean: bool,
+    dtype: torch.dtype,
+) -> Tensor:
     if dtype not in (torch.float32, torch.bfloat16):
-        raise ValueError(f"logits_dtype is {short_name(dtype)}; it takes float32 or bfloat16")
-    call = checked_call(q[0], keys, weights, q[1], starts, ends)
+        raise ValueError(f"logits_dtype is {checks.short_name(dtype)}; it takes float32 or bfloat16")
+    call = checked_operands(q[0], keys, weights, q[1], starts, ends)
     rows, width, step = len(call.weights), call.keys if width is None else width, _ROW_BYTES // dtype.itemsize
     padded = call.weights.new_empty(rows, -(-width // step) * step)
     if is_clean:
         padded.fill_(-torch.inf)
-    call.run(call.resolve(None), padded[:, :width], relative=is_relative, max_sms=0)
+    run(LogitsArgs(call, padded[:, :width], is_relative), None, rows * width * call.keys)
     return padded.to(dtype)[:, :width]
 
 
@@ -86,14 +92,21 @@ def fp8_fp4_mqa_logits(
         if checks.is_int(max_seqlen_k) and max_seqlen_k:
             raise TypeError(f"clean_logits is {clean_logits}; beside a max_seqlen_k it takes True or False")
         clean_logits, max_seqlen_k = None, clean_logits  # type: ignore[assignment]
-    check_count("max_seqlen_k", max_seqlen_k, 0)
+    checks.check_count("max_seqlen_k", max_seqlen_k, 0)
     is_relative = is_relative or max_seqlen_k > 0
     if is_relative and clean_logits:
         raise ValueError(f"clean_logits is {clean_logits}; with a max_seqlen_k of {max_seqlen_k} it takes False")
     return _logits(
-        _queries(q, weights), IndexKeys(*kv), weights, cu_seq_len_k_start, cu_seq_len_k_end,
-        max_seqlen_k if is_relative else None, is_relative, not is_relative and clean_logits is not False, logits_dtype,
-    )  # fmt: skip
+        _queries(q, weights),
+        IndexKeys(*kv),
+        weights,
+        cu_seq_len_k_start,
+        cu_seq_len_k_end,
+        max_seqlen_k if is_relative else None,
+        is_relative,
+        not is_relative and clean_logits is not False,
+        logits_dtype,
+    )
 
 
 def fp8_mqa_logits(
@@ -128,7 +141,7 @@ def get_paged_mqa_logits_metadata(
 ) -> Tensor:
     """Zeros of the shape that engines keep a buffer for. Our kernels need no plan."""
     checks.check_tensor("context_lens", context_lens, (torch.int32,), None)
-    check_count("num_sms", num_sms, 1)
+    checks.check_count("num_sms", num_sms, 1)
     return context_lens.new_zeros(num_sms + 1, 2)
 
 
@@ -165,13 +178,20 @@ def fp8_fp4_paged_mqa_logits(
         raise ValueError(
             f"context_lens has shape {tuple(context_lens.shape)}; it takes {(batch, tokens)} or {(batch,)}"
         )
-    check_count("max_context_len", max_context_len, 0)
+    checks.check_count("max_context_len", max_context_len, 0)
     if context_lens.ndim == 1:
         context_lens = context_lens[:, None] + torch.arange(1 - tokens, 1, dtype=torch.int32, device=values.device)
     return _logits(
-        q, IndexKeys.from_cache(kv_cache, block_table), weights.unflatten(0, (batch, tokens)), None,
-        context_lens.clamp(min=0), max_context_len, False, clean_logits is True, logits_dtype,
-    )  # fmt: skip
+        q,
+        IndexKeys.from_cache(kv_cache, block_table),
+        weights.unflatten(0, (batch, tokens)),
+        None,
+        context_lens.clamp(min=0),
+        max_context_len,
+        False,
+        clean_logits is True,
+        logits_dtype,
+    )
 
 
 def fp8_paged_mqa_logits(

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor
 
 from attn_core import KVPool, sparse_mla
-from attn_core._errors import UnimplementedError
-from attn_core._ops import checks
-from attn_core._ops.sparse_mla.layouts import BYTES
-from attn_core._ops.sparse_mla.options import VALUE_DIM
-from attn_core._stand_in import beside, or_theirs
+from attn_core.plugin import caches, checks
+from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
 from attn_sparse_mla_v4._stand_ins import FLASH_MLA
 
 __all__ = [
@@ -63,7 +60,7 @@ def _refuse(**arguments: object) -> None:
 
 
 def _check_format(name: str, cache: Tensor, q: Tensor, kv_format: str | None) -> None:
-    _check_rank(name, cache, BYTES, ("pages", "page_size", 1, "bytes"))
+    _check_rank(name, cache, caches.BYTES, ("pages", "page_size", 1, "bytes"))
     width, known = _FORMATS.get(cache.shape[3], (None, None))
     if width != q.shape[3] or kv_format not in (None, known):
         raise UnimplementedError(
@@ -81,8 +78,8 @@ def _check_rank(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], axes: tup
 def _check_widths(q: Tensor, name: str, value_dim: int) -> None:
     if q.shape[-1] not in (512, 576):
         raise ValueError(f"q has shape {tuple(q.shape)}; its last axis takes 512 or 576")
-    if value_dim != VALUE_DIM:
-        raise ValueError(f"{name} is {value_dim!r}; it takes {VALUE_DIM}")
+    if value_dim != caches.VALUE_DIM:
+        raise ValueError(f"{name} is {value_dim!r}; it takes {caches.VALUE_DIM}")
 
 
 def _their_lse(lse: Tensor) -> Tensor:
@@ -117,9 +114,14 @@ def flash_mla_sparse_fwd(
     _check_rank("indices", indices, (torch.int32,), ("s_q", 1, "topk"))
     _check_widths(q, "d_v", d_v)
     result, lse, max_logits = sparse_mla(
-        q, KVPool(kv, indices[:, 0], topk_length),
-        scale=sm_scale, sink=attn_sink, out=out, return_lse=True, return_max_logits=True,
-    )  # fmt: skip
+        q,
+        KVPool(kv, indices[:, 0], topk_length),
+        scale=sm_scale,
+        sink=attn_sink,
+        out=out,
+        return_lse=True,
+        return_max_logits=True,
+    )
     if return_log2_lse is False:
         return result, None, None
     if return_log2_lse:

@@ -11,10 +11,17 @@ _CELLS = 2**26  # of a mask, compared at once
 # They tell other parts of the model what to do.
 _NOT_FOR_ATTENTION = frozenset(
     (
-        "cache_position", "deterministic", "input_ids", "num_items_in_batch", "output_hidden_states",
-        "output_router_logits", "return_dict", "shift_labels", "use_cache",
+        "cache_position",
+        "deterministic",
+        "input_ids",
+        "num_items_in_batch",
+        "output_hidden_states",
+        "output_router_logits",
+        "return_dict",
+        "shift_labels",
+        "use_cache",
     )
-)  # fmt: skip
+)
 
 
 def check_options(module: Any, options: Mapping[str, object]) -> None:

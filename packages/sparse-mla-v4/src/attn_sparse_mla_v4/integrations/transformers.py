@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from attn_core._custom_ops import without_backward
+from attn_core.plugin import without_backward
+from attn_sparse_mla_v4._layer import snapshot
+from attn_sparse_mla_v4._layer.config import CSA, SLIDING, Rope, V4Config
+from attn_sparse_mla_v4._layer.pages import PAGE_TOKENS
+from attn_sparse_mla_v4._layer.projections import FloatProjections, LayerWeights, linear_in_fp32
+from attn_sparse_mla_v4._layer.state import V4State, check_quantize
+from attn_sparse_mla_v4._layer.steps import Step
 from attn_sparse_mla_v4.integrations import _v4_inputs as inputs
-from attn_sparse_mla_v4.layer import snapshot
-from attn_sparse_mla_v4.layer.config import CSA, SLIDING, Rope, V4Config
-from attn_sparse_mla_v4.layer.pages import PAGE_TOKENS
-from attn_sparse_mla_v4.layer.projections import FloatProjections, LayerWeights, linear_in_fp32
-from attn_sparse_mla_v4.layer.state import V4State, check_quantize
-from attn_sparse_mla_v4.layer.steps import Step
 
 __all__ = ["enable_v4"]
 
@@ -61,13 +61,22 @@ def _config(module: Any) -> V4Config:
     """Of a model that has only this layer."""
     theirs = module.config
     return V4Config(
-        hidden_size=theirs.hidden_size, heads=theirs.num_attention_heads, q_rank=theirs.q_lora_rank,
-        o_groups=theirs.o_groups, o_rank=theirs.o_lora_rank, head_dim=theirs.head_dim, rope_dim=theirs.qk_rope_head_dim,
-        index_topk=theirs.index_topk, index_heads=theirs.index_n_heads, index_dim=theirs.index_head_dim,
-        ratios=(theirs.compress_rates.get(module.layer_type, SLIDING),), window=theirs.sliding_window,
-        eps=theirs.rms_norm_eps, sliding_rope=_rope(theirs.rope_parameters["main"]),
+        hidden_size=theirs.hidden_size,
+        heads=theirs.num_attention_heads,
+        q_rank=theirs.q_lora_rank,
+        o_groups=theirs.o_groups,
+        o_rank=theirs.o_lora_rank,
+        head_dim=theirs.head_dim,
+        rope_dim=theirs.qk_rope_head_dim,
+        index_topk=theirs.index_topk,
+        index_heads=theirs.index_n_heads,
+        index_dim=theirs.index_head_dim,
+        ratios=(theirs.compress_rates.get(module.layer_type, SLIDING),),
+        window=theirs.sliding_window,
+        eps=theirs.rms_norm_eps,
+        sliding_rope=_rope(theirs.rope_parameters["main"]),
         compress_rope=_rope(theirs.rope_parameters["compress"]),
-    )  # fmt: skip
+    )
 
 
 class _Unrounded(TorchFunctionMode):
@@ -100,9 +109,13 @@ def _weights(module: Any, ratio: int, device_type: str) -> LayerWeights:
         *(partial(project, name) for name in ("q_b_proj", "compressor.indexer.q_b_proj", "o_a_proj", "o_b_proj")),
     )
     return LayerWeights(
-        projections, dense, module.q_a_norm.weight.float(), module.kv_norm.weight.float(), module.sinks.float(),
+        projections,
+        dense,
+        module.q_a_norm.weight.float(),
+        module.kv_norm.weight.float(),
+        module.sinks.float(),
         [(part.position_bias.float(), part.kv_norm.weight.float()) for part in compressors],
-    )  # fmt: skip
+    )
 
 
 class _Memory(NamedTuple):
@@ -153,9 +166,15 @@ def _with_room(memory: _Memory | None, config: V4Config, quantize: bool, x: Tens
         return memory.state
     pages = -(-length * 5 // 4 // PAGE_TOKENS)
     state = V4State(
-        config, sequences=rows, pages=rows * pages, max_length=pages * PAGE_TOKENS, max_batch=batch, quantize=quantize,
-        dtype=x.dtype, device=x.device,
-    )  # fmt: skip
+        config,
+        sequences=rows,
+        pages=rows * pages,
+        max_length=pages * PAGE_TOKENS,
+        max_batch=batch,
+        quantize=quantize,
+        dtype=x.dtype,
+        device=x.device,
+    )
     if memory:
         for row, kept in enumerate(memory.state.lengths):
             snapshot.restore(state, row, kept, snapshot.snapshot(memory.state, row))
@@ -178,9 +197,16 @@ def _attend(state: V4State, weights: LayerWeights, x: Tensor, is_real: Tensor) -
 
 @torch.compiler.disable  # it reads the masks, and a static cache makes `generate` compile the model
 def _forward(
-    module: Any, config: V4Config, quantize: bool, hidden_states: Tensor, position_embeddings: object,
-    position_ids: Tensor, attention_mask: dict[str, Tensor], cache: Any = None, **options: object,
-) -> tuple[Tensor, None]:  # fmt: skip
+    module: Any,
+    config: V4Config,
+    quantize: bool,
+    hidden_states: Tensor,
+    position_embeddings: object,
+    position_ids: Tensor,
+    attention_mask: dict[str, Tensor],
+    cache: Any = None,
+    **options: object,
+) -> tuple[Tensor, None]:
     inputs.check_options(module, options)
     x, (rows, tokens, _), (ratio,), number = hidden_states, hidden_states.shape, config.ratios, module.layer_idx
     memory = None if cache is None else _recall(cache, number, x)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from attn_core._ops import checks
+from attn_core.plugin import checks
 
 Checkpoint = Mapping[str, Tensor]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attn_core._errors import one_of
+from attn_core.plugin import checks
 from attn_vsa.integrations import _wan_checkpoint
 from attn_vsa.integrations._wan_checkpoint import Checkpoint
 
@@ -34,7 +34,7 @@ def _own(model: nn.Module, found: Mapping[Path, Checkpoint], where: str) -> dict
         return gates[0]
     raise ValueError(
         f"{where}, where {'several checkpoints have' if own else 'no checkpoint has'} this model's weights; "
-        f"gates takes one of the candidates, {one_of(own or found)}, or False for no gates"
+        f"gates takes one of the candidates, {checks.one_of(own or found)}, or False for no gates"
     )
 
 

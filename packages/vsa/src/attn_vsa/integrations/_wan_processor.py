@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_vsa._attention import video_sparse_attention
-from attn_vsa._tiling import Triple
+from attn_vsa._ops.tiling import Triple
 from attn_vsa.distributed import ulysses_attention
 from attn_vsa.integrations import _wan_gates
 

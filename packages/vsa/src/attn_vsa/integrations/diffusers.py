@@ -6,10 +6,10 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from attn_core._ops import checks
-from attn_core._registry import registry
+from attn_core import use_backend
+from attn_core.plugin import checks
 from attn_vsa._attention import checked_sparsity, checked_tile
-from attn_vsa._tiling import Triple
+from attn_vsa._ops.tiling import Triple
 from attn_vsa.integrations import _wan_gates
 from attn_vsa.integrations._wan_processor import Step, WanVsaProcessor
 
@@ -104,7 +104,8 @@ def enable_vsa(
     sparsity, tile = checked_sparsity(sparsity), checked_tile("tile", tile)
     checks.check_flag("trainable_gates", trainable_gates)
     if backend is not None:
-        registry().named(backend)
+        with use_backend(backend):  # raises for an unknown name
+            pass
     weights = _gate_weights(transformer, blocks, gates)
     new_gates = _new_gates(transformer, blocks, weights) if weights is not None or trainable_gates else {}
 

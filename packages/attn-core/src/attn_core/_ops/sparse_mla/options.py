@@ -5,10 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from attn_core._ops import checks
-
-VALUE_DIM = 512
-"""A row's value is its first channels, up to so many."""
+from attn_core.plugin import checks
+from attn_core.plugin.caches import VALUE_DIM
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from attn_backend_select._plugin import CUDNN
 from attn_backend_select.compat.transformer_engine import _rules
 from attn_backend_select.compat.transformer_engine._corrections import corrected
 from attn_backend_select.compat.transformer_engine._params import AttentionParams, check, device_of, switch
-from attn_core import _device, _libraries
-from attn_core._stand_in import beside
+from attn_core.plugin import device_facts
+from attn_core.plugin.ranking import versions_of
+from attn_core.plugin.stand_ins import beside
 
 _FLASH = (
     (_rules.FLASH_2, _rules.flash_2, "NVTE_FLASH_ATTN_V2"),
@@ -41,9 +42,9 @@ def get_attention_backend(
     reasons are printed.
     """
     check(attention_params)
-    device = device_of(attention_params) if gpu is None else _device.describe(gpu)
+    device = device_of(attention_params) if gpu is None else device_facts(gpu)
     given = [assume] if isinstance(assume, str) else assume
-    versions = _libraries.installed(_LIBRARIES) if given is None else _libraries.assumed(_LIBRARIES, given)
+    versions = versions_of(_LIBRARIES, given)
     wants_same_bits = not switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO") or torch.are_deterministic_algorithms_enabled()
     problem = _rules.Problem(attention_params, device, attention_params.deterministic or wants_same_bits)
 

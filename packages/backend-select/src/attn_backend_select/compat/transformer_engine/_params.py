@@ -6,18 +6,21 @@ from typing import Any
 
 import torch
 
-from attn_core import _device
-from attn_core._errors import one_of
-from attn_core._ops import checks
+from attn_core.plugin import Device, checks, default_device, device_facts
 
 _CHOICES = {
     "attn_mask_type": (
-        "no_mask", "padding", "causal", "padding_causal", "causal_bottom_right", "padding_causal_bottom_right",
+        "no_mask",
+        "padding",
+        "causal",
+        "padding_causal",
+        "causal_bottom_right",
+        "padding_causal_bottom_right",
         "arbitrary",
     ),
     "core_attention_bias_type": ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi"),
     "softmax_type": ("vanilla", "off-by-one", "learnable"),
-}  # fmt: skip
+}
 _SIZES = ("batch_size", "num_heads", "num_gqa_groups", "max_seqlen_q", "max_seqlen_kv", "head_dim_qk", "head_dim_v")
 _FORMATS = ("sbhd", "bshd", "thd")
 
@@ -76,9 +79,9 @@ def formats_of(layout: str) -> list[str]:
     return ["".join(filter(str.isalpha, part)) for part in layout.removeprefix("paged_kv_").split("_")]
 
 
-def device_of(params: AttentionParams) -> _device.Device:
-    place = torch.device(getattr(params, "device", None) or _device.default_device())
-    return _device.query(torch.empty(0, device=place).device if place.type == "cuda" and place.index is None else place)
+def device_of(params: AttentionParams) -> Device:
+    place = torch.device(getattr(params, "device", None) or default_device())
+    return device_facts(torch.empty(0, device=place).device if place.type == "cuda" and place.index is None else place)
 
 
 def check(params: AttentionParams) -> None:
@@ -90,7 +93,7 @@ def check(params: AttentionParams) -> None:
         raise TypeError(f"qkv_dtype is {params.qkv_dtype!r}; it takes a torch.dtype")
     for name, accepted in _CHOICES.items():
         if getattr(params, name) not in accepted:
-            raise ValueError(f"{name} is {getattr(params, name)!r}; it takes {one_of(accepted)}")
+            raise ValueError(f"{name} is {getattr(params, name)!r}; it takes {checks.one_of(accepted)}")
     for name in _SIZES:
         if not checks.is_int(size := getattr(params, name)) or size < 1:
             raise ValueError(f"{name} is {size!r}; it takes an int from 1")

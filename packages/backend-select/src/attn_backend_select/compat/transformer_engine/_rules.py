@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from packaging.version import Version
 
-from attn_backend_select import rules
+from attn_backend_select import _rules
+from attn_backend_select._rules import Reasons, is_before
 from attn_backend_select.compat.transformer_engine._params import AttentionParams, formats_of
-from attn_backend_select.rules import Reasons, is_before
-from attn_core._device import Device
-from attn_core._libraries import Library
+from attn_core.plugin import Device, Library
 
 Answer = tuple[bool, Version | None, bool, Any, bool, list[bool]]
 
@@ -65,7 +64,7 @@ def flash_2_head_dims(params: AttentionParams, device: Device, version: Version)
     if width > 256 or width % 8:
         yield f"the head dim is {width}; takes multiples of 8 up to 256"
     needs_grad = params.is_training and getattr(params, "requires_backward", True)
-    yield from rules.flash_attn_2_widths(device, version, width, params.attention_dropout, needs_grad)
+    yield from _rules.flash_attn_2_widths(device, version, width, params.attention_dropout, needs_grad)
 
 
 def fused_dropout_is_slow(params: AttentionParams, device: Device) -> bool:
@@ -126,11 +125,15 @@ def flash_2(problem: Problem, version: Version) -> Reasons:
         pages_that_are_no_multiple_of_256=cache is not None and page % 256,
         softcap_with_dropout_in_training=softcap and params.attention_dropout and params.is_training,
         split_keys=params.num_splits != 1,
-    )  # fmt: skip
+    )
     needs = {
-        "2.3": problem.has_window, "2.4": params.core_attention_bias_type == "alibi", "2.4.1": problem.deterministic,
-        "2.5": is_paged, "2.6": softcap, "2.7.3": problem.capability >= (10, 0),
-    }  # fmt: skip
+        "2.3": problem.has_window,
+        "2.4": params.core_attention_bias_type == "alibi",
+        "2.4.1": problem.deterministic,
+        "2.5": is_paged,
+        "2.6": softcap,
+        "2.7.3": problem.capability >= (10, 0),
+    }
     for release, applies in needs.items():
         if applies and is_before(version, release):
             yield f"flash-attn version {version} is out of range for this call; takes >={release}"
@@ -170,7 +173,7 @@ def flash_4(problem: Problem, version: Version) -> Reasons:
     is_wide = kind == "tcgen05" and problem.width == 256
     yield from _accelerated(problem, (9, 0))
     yield from _later_flash(problem)
-    yield from rules.flash_attn_4_widths(problem.device, version, params.head_dim_qk, params.head_dim_v)
+    yield from _rules.flash_attn_4_widths(problem.device, version, params.head_dim_qk, params.head_dim_v)
     yield from _refuse(
         these_head_dims=problem.width > 256,
         these_head_dims_in_training=kind == "tcgen05" and params.is_training and _misaligns_dv(params),

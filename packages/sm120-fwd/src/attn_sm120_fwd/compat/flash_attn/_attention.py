@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from attn_core import Sequences
-from attn_core._errors import UnimplementedError
-from attn_core._ops import checks
-from attn_core._stand_in import beside, or_theirs
+from attn_core.plugin import checks
+from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
 from attn_sm120_fwd.compat import _bounds, _repeatable
 
 Window = tuple[int, int] | Tensor
@@ -24,19 +23,37 @@ def window_of(window_size: Window) -> tuple[int, int]:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, window_size: Window, softcap: float,
-    alibi_slopes: Tensor | None, with_lse: bool, sequences: Sequences | None = None, dropout: float = 0.0,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    causal: bool,
+    window_size: Window,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    with_lse: bool,
+    sequences: Sequences | None = None,
+    dropout: float = 0.0,
     deterministic: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:
     if with_lse and dropout:
         raise UnimplementedError(
             f"return_attn_probs is True with a dropout_p of {dropout}; it takes False then, as none are kept"
         )
     result = _repeatable.attention(
-        q, k, v, scale=scale, causal=bool(causal), window=window_of(window_size), softcap=softcap or None,
-        alibi_slopes=alibi_slopes, sequences=sequences, dropout=dropout, deterministic=deterministic,
+        q,
+        k,
+        v,
+        scale=scale,
+        causal=bool(causal),
+        window=window_of(window_size),
+        softcap=softcap or None,
+        alibi_slopes=alibi_slopes,
+        sequences=sequences,
+        dropout=dropout,
+        deterministic=deterministic,
         return_lse=with_lse,
-    )  # fmt: skip
+    )
     if not with_lse:
         return result, None
     out, lse = result
@@ -52,25 +69,55 @@ def _unpacked(name: str, packed: Tensor) -> tuple[Tensor, ...]:
 
 @beside(or_theirs)
 def flash_attn_func(
-    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
-    window_size: Window = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
-    deterministic: bool = False, return_attn_probs: bool = False,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
     """With `return_attn_probs`, the third result is None."""
     out, lse = attend(
-        q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, None, dropout_p,
+        q,
+        k,
+        v,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        return_attn_probs,
+        None,
+        dropout_p,
         deterministic,
-    )  # fmt: skip
+    )
     return (out, lse, None) if return_attn_probs else out
 
 
 @beside(or_theirs)
 def flash_attn_varlen_func(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
-    dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
-    softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
-    return_attn_probs: bool = False, block_table: Tensor | None = None,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
     """The longest lengths are not needed, so a wrong one does no harm."""
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         checks.check_tensor(name, offsets, (torch.int32,), None)
@@ -79,9 +126,19 @@ def flash_attn_varlen_func(
     else:
         sequences = Sequences(q_offsets=cu_seqlens_q, k_lengths=cu_seqlens_k.diff(), page_table=block_table)
     out, lse = attend(
-        q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, sequences, dropout_p,
+        q,
+        k,
+        v,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        return_attn_probs,
+        sequences,
+        dropout_p,
         deterministic,
-    )  # fmt: skip
+    )
     out, lse = _bounds.checked(out, lse, q, k, sequences, window_of(window_size)[0], "block_table")
     return (out, lse, None) if return_attn_probs else out
 

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_core import Sequences
-from attn_core._dispatch import rehearse
-from attn_core._ops import checks
-from attn_core._ops.pages import scatter
+from attn_core import AttentionArgs, Sequences
+from attn_core.plugin import caches, checks, resolve
 from attn_sm120_fwd.compat import _bounds
 from attn_sm120_fwd.compat.flash_attn._attention import Window, attend, window_of
 from attn_sm120_fwd.compat.flash_attn.rotary import check_tables, rotated
@@ -54,17 +52,30 @@ def _append(cache: Tensor, table: Tensor, positions: Tensor, new: Tensor, is_bad
     if new.numel() and cache.numel() and table.numel():
         pages = table.gather(1, (positions // cache.shape[1]).clamp(0, table.shape[1] - 1)).long()
         slots = (pages * cache.shape[1] + positions % cache.shape[1]).masked_fill(is_bad[:, None], -1)
-        scatter(cache, slots.flatten(), new.detach().flatten(0, 1))
+        caches.scatter(cache, slots.flatten(), new.detach().flatten(0, 1))
 
 
 def flash_attn_with_kvcache(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
-    rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None, cache_seqlens: int | Tensor | None = None,
-    cache_batch_idx: Tensor | None = None, cache_leftpad: Tensor | None = None, block_table: Tensor | None = None,
-    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1), softcap: float = 0.0,
-    rotary_interleaved: bool = True, alibi_slopes: Tensor | None = None, num_splits: int = 0,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
     return_softmax_lse: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """Any page size works, and `num_splits` is not used.
 
     If a sequence's tokens do not fit, or its row or one of its pages does not exist, values on the host raise. With
@@ -98,17 +109,22 @@ def flash_attn_with_kvcache(
         first = stored.clamp(max=first if cache_leftpad is None else cache_leftpad.clamp(min=first))
         is_bad |= _bounds.missing_pages("block_table", table, k_cache, first, lengths)
 
-    def run(q: Tensor) -> tuple[Tensor, Tensor | None]:
-        k_lengths = None if cache_seqlens is None else lengths
-        sequences = Sequences(k_lengths=k_lengths, k_starts=cache_leftpad, page_table=None if is_plain else table)
-        keys, values = (x[: len(q)] if is_plain else x for x in (k_cache, v_cache))
-        return attend(
-            q, keys, values, softmax_scale, causal, window, softcap, alibi_slopes, return_softmax_lse, sequences
-        )
-
+    k_lengths = None if cache_seqlens is None else lengths
+    sequences = Sequences(k_lengths=k_lengths, k_starts=cache_leftpad, page_table=None if is_plain else table)
+    keys, values = (x[: len(q)] if is_plain else x for x in (k_cache, v_cache))
     if k is not None and v is not None:
-        if not torch.compiler.is_compiling():
-            rehearse(lambda: run(q), is_final=True)  # raises before the cache is written
+        # The call below would raise the same, but only after the cache has been written.
+        scores: dict[str, Any] = {
+            "scale": softmax_scale,
+            "softcap": softcap or None,
+            "alibi_slopes": alibi_slopes,
+            "causal": bool(causal),
+        }
+        resolve(
+            AttentionArgs.checked(
+                q, keys, values, window=window, sequences=sequences, return_lse=return_softmax_lse, **scores
+            )
+        )
         positions = stored[:, None].long() + torch.arange(new, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             steps = torch.arange(q.shape[1], device=q.device).clamp(max=turned_queries - 1)
@@ -116,5 +132,8 @@ def flash_attn_with_kvcache(
             k = rotated(k, positions, rotary_cos, rotary_sin, rotary_interleaved)
         _append(k_cache.detach(), table, positions, k, is_bad)
         _append(v_cache.detach(), table, positions, v, is_bad)
-    out, lse = _bounds.spoil(*run(q), is_bad, None)
+    results = attend(
+        q, keys, values, softmax_scale, causal, window, softcap, alibi_slopes, return_softmax_lse, sequences
+    )
+    out, lse = _bounds.spoil(*results, is_bad, None)
     return (out, lse) if return_softmax_lse else out

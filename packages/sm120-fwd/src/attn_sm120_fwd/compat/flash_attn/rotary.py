@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attn_core._ops import checks
+from attn_core.plugin import checks
 
 __all__ = [
     "RotaryEmbedding",
@@ -49,9 +49,16 @@ def rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved:
 
 
 def apply_rotary(
-    x: Tensor, cos: Tensor, sin: Tensor, seqlen_offsets: int | Tensor = 0, cu_seqlens: Tensor | None = None,
-    max_seqlen: int | None = None, interleaved: bool = False, inplace: bool = False, conjugate: bool = False,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+    interleaved: bool = False,
+    inplace: bool = False,
+    conjugate: bool = False,
+) -> Tensor:
     """On [B, S, H, D], or with `cu_seqlens` on [T, H, D]. A sequence's first token stands at its offset."""
     checks.check_tensor("x", x, checks.FLOATS, None)
     check_tables({"cos": cos, "sin": sin}, x)
@@ -75,9 +82,15 @@ def apply_rotary(
 
 
 def apply_rotary_emb(
-    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, inplace: bool = False,
-    seqlen_offsets: int | Tensor = 0, cu_seqlens: Tensor | None = None, max_seqlen: int | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+) -> Tensor:
     return apply_rotary(x, cos, sin, seqlen_offsets, cu_seqlens, max_seqlen, interleaved, inplace)
 
 
@@ -96,9 +109,15 @@ def _turn_parts(
 
 
 def apply_rotary_emb_qkv_(
-    qkv: Tensor, cos: Tensor, sin: Tensor, cos_k: Tensor | None = None, sin_k: Tensor | None = None,
-    interleaved: bool = False, seqlen_offsets: int | Tensor = 0, num_heads_q: int | None = None,
-) -> Tensor:  # fmt: skip
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cos_k: Tensor | None = None,
+    sin_k: Tensor | None = None,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    num_heads_q: int | None = None,
+) -> Tensor:
     """Turns q and k of [B, S, 3, H, D], or of [B, S, num_heads_q + 2 Hkv, D]."""
     sizes = (
         [1, 1, 1] if qkv.ndim == 5 or num_heads_q is None else [num_heads_q, *[(qkv.shape[2] - num_heads_q) // 2] * 2]
@@ -129,9 +148,13 @@ class RotaryEmbedding(torch.nn.Module):
     _sin_cached: Tensor
 
     def __init__(
-        self, dim: int, base: float = 10000.0, interleaved: bool = False, scale_base: float | None = None,
+        self,
+        dim: int,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        scale_base: float | None = None,
         device: torch.device | str | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         decay = (torch.arange(0, dim, 2, device=device).float() / dim + 0.4) / 1.4
@@ -161,9 +184,13 @@ class RotaryEmbedding(torch.nn.Module):
             self._seq_len_cached, self._cos_cached, self._sin_cached = seqlen, cos.to(dtype), sin.to(dtype)
 
     def forward(
-        self, qkv: Tensor, kv: Tensor | None = None, seqlen_offset: int | Tensor = 0, max_seqlen: int | None = None,
+        self,
+        qkv: Tensor,
+        kv: Tensor | None = None,
+        seqlen_offset: int | Tensor = 0,
+        max_seqlen: int | None = None,
         num_heads_q: int | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """In place. With `kv`, the first argument is q. A tensor of offsets needs `max_seqlen`, at least once."""
         if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
             max_seqlen = qkv.shape[1] + seqlen_offset

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_core import block_sparse_attention
-from attn_core._ops import checks
+from attn_core.plugin import checks
 
 _TRITON_SWITCHES = ("FASTVIDEO_VSA_TRITON", "FASTVIDEO_KERNEL_VSA_FORCE_TRITON")
 
@@ -57,9 +57,16 @@ def block_sizes(name: str, sizes: Tensor, x: Tensor, block_size: int) -> Tensor:
 
 
 def native_fine_stage(
-    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor, sizes: Tensor, block_size: int,
-    *, heads_first: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    counts: Tensor,
+    sizes: Tensor,
+    block_size: int,
+    *,
+    heads_first: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """q, k, v, indices, counts and block lengths, as `block_sparse_attention` takes them."""
     q, k, v = native_qkv(q, k, v, heads_first=heads_first)
     indices, counts = integers("q2k_idx", indices, 4, q.device), integers("q2k_num", counts, 3, q.device)
@@ -67,9 +74,16 @@ def native_fine_stage(
 
 
 def fine_stage(
-    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor, sizes: Tensor, block_size: int,
-    *, heads_first: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    counts: Tensor,
+    sizes: Tensor,
+    block_size: int,
+    *,
+    heads_first: bool,
+) -> tuple[Tensor, Tensor]:
     """A contiguous out in q's layout, and a base-2 lse of [B, H, Sq]."""
     q, k, v, indices, counts, sizes = native_fine_stage(
         q, k, v, indices, counts, sizes, block_size, heads_first=heads_first

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attn_core import block_sparse_attention, explain
-from attn_core._ops.block_sparse import BLOCK_SIZES
+from attn_core.plugin import checks
 from attn_vsa.compat.fastvideo_kernel._conventions import checked, fine_stage, fine_stage_from_map
 
 __all__ = ["_HAS_VSA_SM100A", "block_sparse_attn_sm100a", "block_sparse_attn_sm100a_from_mask", "is_supported"]
@@ -15,7 +15,7 @@ _HAS_VSA_SM100A = True
 
 def _block_size(x: Tensor, sizes: Tensor) -> int | None:
     blocks = checked("variable_block_sizes", sizes, 1).shape[0]
-    return next((size for size in BLOCK_SIZES if size * blocks == x.shape[2]), None)
+    return next((size for size in checks.BLOCK_SIZES if size * blocks == x.shape[2]), None)
 
 
 def implied_block_size(k: Tensor, variable_block_sizes: Tensor) -> int:

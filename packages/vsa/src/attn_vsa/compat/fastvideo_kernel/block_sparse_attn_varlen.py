@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn_core import block_sparse_attention
-from attn_core._ops.block_sparse import checked_block_size
+from attn_core.plugin import checks
 from attn_vsa.compat.fastvideo_kernel._conventions import backend_for, checked, integers
 
 __all__ = ["block_sparse_attn_varlen"]
@@ -64,7 +64,7 @@ def block_sparse_attn_varlen(
 ) -> Tensor:
     """q, k, v and the result are [tokens, H, D] in tile order. Each list has one tensor for each sequence."""
     q, k, v = (checked(name, x, 3) for name, x in zip("qkv", (q, k, v), strict=True))
-    block_size = checked_block_size(block_size)
+    block_size = checks.checked_block_size(block_size)
     if v.shape != k.shape:
         raise ValueError(f"v has shape {tuple(v.shape)}; it takes k's, {tuple(k.shape)}")
     q_bounds, k_bounds = (

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from attn_core._ops import checks
-from attn_core._ops.block_sparse import BLOCK_SIZES, as_int32
+from attn_core.plugin import checks
 from attn_vsa._attention import checked_gate, checked_tile, checked_topk
-from attn_vsa._routes import fused_op
-from attn_vsa._tiled import tiled_attention
+from attn_vsa._ops.tiling import Blocks
+from attn_vsa._pipeline import attend_blocks
 from attn_vsa.compat.fastvideo_kernel import _conventions
 
 __all__ = ["video_sparse_attn", "video_sparse_attn_bshd"]
@@ -17,16 +16,24 @@ __all__ = ["video_sparse_attn", "video_sparse_attn_bshd"]
 
 def _volume(block_size: int | Sequence[int]) -> int:
     if isinstance(block_size, int):
-        if block_size in BLOCK_SIZES:
+        if block_size in checks.BLOCK_SIZES:
             return block_size
         block_size = (block_size,) * 3
     return math.prod(checked_tile("block_size", block_size))
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, k_sizes: Tensor, q_sizes: Tensor, topk: int, block_size: int | Sequence[int],
-    gate: Tensor | None, *, heads_first: bool,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_sizes: Tensor,
+    q_sizes: Tensor,
+    topk: int,
+    block_size: int | Sequence[int],
+    gate: Tensor | None,
+    *,
+    heads_first: bool,
+) -> Tensor:
     q, k, v = _conventions.native_qkv(q, k, v, heads_first=heads_first)
     if q.shape[2] != k.shape[2]:
         raise ValueError(f"k and v have {k.shape[2]} heads; they must have q's {q.shape[2]}")
@@ -37,17 +44,10 @@ def _attend(
     k_sizes = _conventions.block_sizes("variable_block_sizes", k_sizes, k, volume)
     q_sizes = _conventions.block_sizes("q_variable_block_sizes", q_sizes, q, volume)
     topk, scale = checked_topk(None, topk, k_sizes.shape[0]), checks.checked_scale(None, q.shape[3])
-    backend = _conventions.backend_for(q)
-    if (fused := fused_op(q, k, v, volume, False, backend)) is not None:
-        out = fused(
-            q, k, v, gate, q_lengths=as_int32(q_sizes), k_lengths=as_int32(k_sizes), block_size=volume, topk=topk,
-            scale=scale, adds_coarse=True, heads_first=heads_first,
-        )  # fmt: skip
-    else:
-        out = tiled_attention(
-            q, k, v, gate=1 if gate is None else gate, q_lengths=q_sizes, k_lengths=k_sizes, block_size=volume,
-            topk=topk, scale=scale, backend=backend,
-        )  # fmt: skip
+    blocks, backend = Blocks(volume, checks.as_int32(q_sizes), checks.as_int32(k_sizes)), _conventions.backend_for(q)
+    out = attend_blocks(
+        q, k, v, gate, blocks, topk=topk, scale=scale, adds_coarse=True, heads_first=heads_first, backend=backend
+    )
     return (out.transpose(1, 2) if heads_first else out).contiguous()
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_vsa._attention import checked_tile, checked_triple
-from attn_vsa._tiling import Tiling, Triple
+from attn_vsa._ops.tiling import Tiling, Triple
 
 __all__ = [
     "VSA_TILE_SIZE",

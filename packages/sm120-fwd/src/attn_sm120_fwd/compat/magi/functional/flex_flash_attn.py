@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from attn_core import masks
-from attn_core._errors import UnimplementedError
-from attn_core._ops import checks
-from attn_core._stand_in import beside, or_theirs
+from attn_core.plugin import checks
+from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
 from attn_sm120_fwd.compat import _repeatable
 
 __all__ = ["ffa_fa4_func", "flex_flash_attn_func"]
@@ -45,15 +44,35 @@ def _sink_logits(sink: Tensor, layout: str, q: Tensor) -> Tensor:
 
 @beside(or_theirs)
 def flex_flash_attn_func(
-    q: Tensor, k: Tensor, v: Tensor, q_ranges: Tensor | None = None, k_ranges: Tensor | None = None,
-    attn_type_map: Tensor | None = None, *, index_attn_indices: Tensor | None = None, q_block_size: int = 1,
-    k_block_size: int = 1, sink: Tensor | None = None, sink_layout: str = "sh", softmax_scale: float | None = None,
-    softcap: float = 0.0, deterministic: bool = False, sm_margin: int = 0, disable_fwd_atomic_reduction: bool = False,
-    disable_bwd_dkv_atomic_reduction: bool = False, ref_block_size: object = None, max_seqlen_q: int | None = None,
-    auto_range_merge: bool = False, swap_ab: bool = False, pack_gqa: bool = False, cat_gqa: bool = False,
-    sparse_load: bool = False, index_attn: bool = False, swap_bwd_qk_loop: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_ranges: Tensor | None = None,
+    k_ranges: Tensor | None = None,
+    attn_type_map: Tensor | None = None,
+    *,
+    index_attn_indices: Tensor | None = None,
+    q_block_size: int = 1,
+    k_block_size: int = 1,
+    sink: Tensor | None = None,
+    sink_layout: str = "sh",
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    disable_fwd_atomic_reduction: bool = False,
+    disable_bwd_dkv_atomic_reduction: bool = False,
+    ref_block_size: object = None,
+    max_seqlen_q: int | None = None,
+    auto_range_merge: bool = False,
+    swap_ab: bool = False,
+    pack_gqa: bool = False,
+    cat_gqa: bool = False,
+    sparse_load: bool = False,
+    index_attn: bool = False,
+    swap_bwd_qk_loop: bool = False,
     return_max_logits: bool = False,
-) -> tuple[Tensor, AttnForwardMeta]:  # fmt: skip
+) -> tuple[Tensor, AttnForwardMeta]:
     """The options that steer execution are not used."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         checks.check_tensor(name, x, checks.FLOATS, None)
@@ -83,9 +102,16 @@ def flex_flash_attn_func(
         q, k, v = (x.unflatten(1, (k.shape[1], -1)).flatten(0, 1) for x in (q, k, v))
     head_sink = logits if by_row is None else None
     out, lse = _repeatable.attention(
-        q[None], k[None], v[None], mask=mask, scale=softmax_scale, softcap=softcap or None, sink=head_sink,
-        deterministic=deterministic, return_lse=True,
-    )  # fmt: skip
+        q[None],
+        k[None],
+        v[None],
+        mask=mask,
+        scale=softmax_scale,
+        softcap=softcap or None,
+        sink=head_sink,
+        deterministic=deterministic,
+        return_lse=True,
+    )
     out, lse = out.view(*shape, out.shape[3]), lse.view(shape)
     if by_row is not None:
         out, lse = (out * (lse - by_row).sigmoid().nan_to_num(0)[..., None]).to(out.dtype), lse.logaddexp(by_row)
@@ -93,9 +119,18 @@ def flex_flash_attn_func(
 
 
 def ffa_fa4_func(
-    q: Tensor, k: Tensor, v: Tensor, q_ranges: Tensor, k_ranges: Tensor, attn_type_map: Tensor | None = None, *,
-    softmax_scale: float | None = None, softcap: float = 0.0, deterministic: bool = False, reuse_attn_arg: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_ranges: Tensor,
+    k_ranges: Tensor,
+    attn_type_map: Tensor | None = None,
+    *,
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    reuse_attn_arg: bool = False,
+) -> tuple[Tensor, Tensor]:
     out, meta = flex_flash_attn_func(
         q,
         k,

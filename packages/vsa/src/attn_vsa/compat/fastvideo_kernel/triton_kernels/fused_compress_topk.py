@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attn_vsa import _coarse
 from attn_vsa._attention import checked_topk
+from attn_vsa._ops import coarse
 from attn_vsa.compat.fastvideo_kernel._conventions import block_sizes, checked
 
 __all__ = ["fused_block_mean", "fused_topk_mask"]
@@ -14,10 +14,10 @@ def fused_block_mean(x: Tensor, variable_block_sizes: Tensor, block_elements: in
     """Zero-padded [B, H, N x block_elements, D] to each block's mean, [B, H, N, D]. It is differentiable."""
     tiled = checked("x", x, 4).transpose(1, 2)
     sizes = block_sizes("variable_block_sizes", variable_block_sizes, tiled, block_elements)
-    return _coarse.block_means(tiled, sizes, block_elements).to(x.dtype).contiguous()
+    return coarse.block_means(tiled, sizes, block_elements).to(x.dtype).contiguous()
 
 
 def fused_topk_mask(scores: Tensor, topk: int) -> Tensor:
     """True at exactly `topk` entries of each row of [B, H, Nq, Nk]: the largest, and of equal ones the first."""
-    kept = _coarse.top_blocks(scores, checked_topk(None, topk, checked("scores", scores, 4).shape[3]))
+    kept = coarse.top_blocks(scores, checked_topk(None, topk, checked("scores", scores, 4).shape[3]))
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(3, kept.long(), True)

@@ -1,1 +1,0 @@
-"""Times implementations against their peers, and reports the result."""

@@ -1,1 +1,0 @@
-"""The mask types of `attention`. `attn_core.masks` exports them."""

@@ -1,0 +1,1 @@
+"""`attention`: dense attention with masks, sequences and changes to the scores."""

@@ -1,0 +1,69 @@
+"""Common masks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attn_core._ops.attention.masks import CAUSAL, FULL, Intervals, Slices
+from attn_core.plugin import checks
+
+Device = torch.device | str | None
+
+
+def _check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if not checks.is_int(count) or not 0 <= count < 2**30:
+            raise ValueError(f"{name} is {count!r}; it takes an int from 0, below 2**30")
+
+
+def _slices(rows: Sequence[tuple[int, int, int, int, int]], device: Device) -> Slices:
+    table = torch.tensor(rows, dtype=torch.int32, device=device)
+    return Slices(table[:, :2], table[:, 2:4], table[:, 4])
+
+
+def documents(offsets: Tensor, *, causal: bool = True) -> Slices:
+    """Packed documents that see only themselves. Document d has the tokens `offsets[d]:offsets[d + 1]`."""
+    checks.check_tensor("offsets", offsets, (torch.int32, torch.int64), None)
+    checks.check_flag("causal", causal)
+    if offsets.ndim != 1 or len(offsets) < 2:
+        raise ValueError(f"offsets has shape {tuple(offsets.shape)}; it takes [documents + 1]")
+    ranges = offsets.int().unfold(0, 2, 1)
+    return Slices(ranges, ranges, ranges.new_full(ranges.shape[:1], CAUSAL) if causal else None)
+
+
+def prefix_lm(prefix: int, length: int, *, device: Device = None) -> Slices:
+    """Of `length` tokens, all see the first `prefix`, and the others are causal."""
+    _check_counts(prefix=prefix, length=length)
+    if prefix > length:
+        raise ValueError(f"prefix is {prefix}; it takes at most length, {length}")
+    return _slices([(0, prefix, 0, prefix, FULL), (prefix, length, 0, length, CAUSAL)], device)
+
+
+def hstu(context: int, history: int, targets: int, *, group: int = 1, device: Device = None) -> Intervals:
+    """Context sees context and history, and history is causal. A target sees those two, and its group causally."""
+    _check_counts(context=context, history=history, targets=targets)
+    if not checks.is_int(group) or group < 1:
+        raise ValueError(f"group is {group!r}; it takes an int from 1")
+    end, row = context + history, torch.arange(context + history + targets, dtype=torch.int32, device=device)
+    first = (row + 1).clamp(max=end).where(row >= context, end)
+    return Intervals(torch.stack([first, (row - (row - end) % group) * (row >= end), (row + 1) * (row >= end)]))
+
+
+def multi_token_step(committed: int, cached: int, *, block: int = 6, device: Device = None) -> Slices:
+    """LocateAnything's step, with `committed - cached + block` queries and `committed + block` keys.
+
+    The committed tokens are causal. The block sees all keys but the last committed one, which it repeats.
+    """
+    _check_counts(committed=committed, cached=cached, block=block)
+    if not committed or cached > committed:
+        raise ValueError(f"committed is {committed}; it takes at least 1, and at least cached, {cached}")
+    new = committed - cached
+    return _slices(
+        [
+            (0, new, 0, committed, CAUSAL),
+            (new, new + block, 0, committed - 1, FULL),
+            (new, new + block, committed, committed + block, FULL),
+        ],
+        device,
+    )

@@ -1,0 +1,90 @@
+"""What an implementation of `sparse_mla` receives."""
+
+from typing import Annotated, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_core.plugin import Description, Out, OutRows, Rows, caches
+
+
+class SparseMlaArgs(NamedTuple):
+    """A checked call of `sparse_mla`, with one row for each query. Later releases may add fields, so read them by name.
+
+    An implementation writes to the outputs that are not None, and returns nothing.
+    """
+
+    q: Rows
+    """[T, H, D], none of them 0."""
+    cache: Annotated[Rows, "kv.cache"]
+    """[pages, P, D] in q's dtype, or uint8 [pages, P, 584 or 656]."""
+    indices: Annotated[Tensor, "kv.indices"]
+    lengths: Annotated[Tensor | None, "kv.lengths"]
+    """[B, S] with B S = T, and any strides."""
+    extra_cache: Annotated[Rows | None, "extra_kv.cache"]
+    extra_indices: Annotated[Tensor | None, "extra_kv.indices"]
+    extra_lengths: Annotated[Tensor | None, "extra_kv.lengths"]
+    sink: Tensor | None
+    q_positions: Annotated[Tensor | None, "q_rope.positions"]
+    q_cos_sin: Annotated[Rows | None, "q_rope.cos_sin"]
+    o_positions: Annotated[Tensor | None, "fp8_out.positions"]
+    o_cos_sin: Annotated[Rows | None, "fp8_out.cos_sin"]
+    q_ready: Annotated[Tensor | None, "signals.q_ready"]
+
+    out: OutRows | None
+    lse: Out | None
+    max_logits: Out | None
+    o_values: Annotated[OutRows | None, "fp8_out.values"]
+    o_scales: Annotated[Out | None, "fp8_out.scales"]
+    o_ready: Annotated[Out | None, "signals.o_ready"]
+    status: Annotated[Out | None, "signals.status"]
+
+    scale: float
+    q_eps: float
+    timeout: float
+    rows_per_flag: int
+    ready_rows: int
+    max_sms: int
+    """0: all."""
+    batch_invariant: bool
+
+    def pools(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+        """Each pool's cache, indices and lengths."""
+        pools = [(self.cache, self.indices, self.lengths)]
+        if self.extra_cache is not None and self.extra_indices is not None:
+            pools.append((self.extra_cache, self.extra_indices, self.extra_lengths))
+        return pools
+
+    def describe(self) -> Description:
+        table = self.o_cos_sin if self.q_cos_sin is None else self.q_cos_sin
+        dims = {"d_qk": self.q.shape[2], "rope_dim": 64 if table is None else table.shape[1]}
+        features = {
+            "fp8_cache": any(cache.dtype == torch.uint8 for cache, _, _ in self.pools()),
+            "extra_pool": self.extra_cache is not None,
+            "q_rope": self.q_positions is not None,
+            "fp8_out": self.o_values is not None,
+            "signals": self.q_ready is not None or self.o_ready is not None,
+            "max_sms": self.max_sms > 0,
+            "batch_invariant": self.batch_invariant,
+        }
+        waiting = {} if self.q_ready is None else {"waiting_sms": self.max_sms}
+        return Description("sparse_mla", (self.q,), {**dims, **waiting}, features)
+
+    def selected(self, rows: slice, q: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows [T, M, D] of all pools and which of them count. The others, and one spare, are zeros."""
+        keys, valid = [q.new_zeros(len(q), 1, q.shape[2])], [q.new_zeros(len(q), 1, dtype=torch.bool)]
+        for cache, indices, lengths in self.pools():
+            if not cache.numel():
+                continue
+            slots = indices[rows].long()
+            counts = (slots >= 0) & (slots < cache.shape[0] * cache.shape[1])
+            if lengths is not None:
+                counts &= torch.arange(slots.shape[1], device=q.device) < lengths.flatten()[rows, None]
+            keys.append(caches.read_rows(cache, slots * counts).to(q.dtype).masked_fill_(~counts[..., None], 0))
+            valid.append(counts)
+        return torch.cat(keys, dim=1), torch.cat(valid, dim=1)
+
+    def raise_output_flags(self) -> None:
+        """All at once, for backends that do not signal row by row."""
+        if self.o_ready is not None:
+            self.o_ready[: 2 * len(self.q)] = 1 if self.status is None else self.status == 0

@@ -1,0 +1,16 @@
+"""`attn bench select`."""
+
+from functools import partial
+
+import torch
+
+from attn_backend_select._tuning.workloads import STANDARD, Shape, Workload
+from attn_core.plugin import Race, Suite
+
+
+def _race(shape: Shape, device: torch.device) -> Race:
+    return Workload(shape, device).race(with_choice=True)
+
+
+def select(device: torch.device) -> Suite:
+    return Suite(races=[partial(_race, shape, device) for shape in STANDARD])

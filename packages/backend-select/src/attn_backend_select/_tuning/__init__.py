@@ -1,0 +1,1 @@
+"""`attn tune`, and the file in which it stores its measurements."""

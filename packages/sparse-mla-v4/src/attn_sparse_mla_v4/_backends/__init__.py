@@ -1,0 +1,1 @@
+"""Launchers of this package's kernels."""

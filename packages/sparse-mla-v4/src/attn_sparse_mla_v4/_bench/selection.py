@@ -1,0 +1,161 @@
+"""Suites for the choice of entries."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_core import explain
+from attn_core.plugin import Race, Suite
+from attn_core.plugin.bench import relative_error
+from attn_sparse_mla_v4 import IndexKeys, allocate_cache, index_logits, learned_topk, select_entries
+from attn_sparse_mla_v4._bench.common import beside_deep_gemm, suite_of
+from attn_sparse_mla_v4._codecs import to_mxfp4
+
+_TOPK = [(4096, 8192, 512), (4096, 32768, 512), (4096, 131072, 512), (4096, 32768, 1024), (64, 16384, 1024)]
+_QUERIES = 4096
+_PREFILL = [(0, _QUERIES, count) for count in (8192, 32768, 131072)]
+_DECODE = [(64, 1, 16384), (64, 2, 16384), (8, 1, 262144), (1, 1, 16384)]
+_HEADS, _DIM, _PAGE = 64, 128, 64
+
+
+class _Logits:
+    """Standard-normal codes and weights. In prefill, the queries are the last 4096 tokens of one request."""
+
+    def __init__(self, requests: int, tokens: int, count: int, device: torch.device, *, mxfp4: bool = False) -> None:
+        normal = partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
+
+        def drawn(*lead: int) -> tuple[Tensor, Tensor]:
+            if not mxfp4:
+                return normal(*lead, _DIM).to(torch.float8_e4m3fn), normal(lead).exp()
+            codes, exponents = to_mxfp4(normal(*lead, _DIM).view(-1, _DIM))
+            return codes.view(*lead, -1), exponents.view(torch.int32).view(lead)
+
+        lead = (requests, tokens) if requests else (tokens,)
+        (self.q, q_scales), self.weights = drawn(*lead, _HEADS), normal(*lead, _HEADS)
+        self.q_scales = q_scales if mxfp4 else None
+        self.ends = (count - (tokens - 1 - torch.arange(tokens, device=device)) // 4).int().expand(lead).contiguous()
+        codes, scales = drawn(max(requests, 1) * count)
+        self.keys = IndexKeys(codes, scales)
+        if requests:
+            layout = "index-mxfp4" if mxfp4 else "index-fp8"
+            self.cache = allocate_cache(len(codes) // _PAGE, _PAGE, layout, device=device)
+            self.keys = IndexKeys.from_cache(self.cache, normal(len(self.cache)).argsort().int().view(requests, -1))
+            self.keys.codes.copy_(codes.unflatten(0, (-1, _PAGE)))
+            self.keys.scales.copy_(scales.view(-1, _PAGE))
+        self.out = self.weights.new_empty(self.ends.numel(), count)
+        self.label = f"{f'decode {requests} x {tokens}' if requests else f'prefill {tokens}'}, {count} keys"
+        self.flops = 2 * _HEADS * _DIM * int(self.ends.sum())
+
+    def run(self) -> Tensor:
+        return index_logits(self.q, self.keys, self.weights, q_scales=self.q_scales, row_ends=self.ends, out=self.out)
+
+    def peer(self, library: Any, *, clean: bool = False) -> Any:
+        keys, weights = self.keys, self.weights.flatten(0, -2)
+        if keys.block_table is None:
+            arguments = self.q, (keys.codes, keys.scales), weights, torch.zeros_like(self.ends), self.ends
+            return partial(library.fp8_mqa_logits, *arguments, clean_logits=clean)
+        plan = library.get_paged_mqa_logits_metadata(self.ends, _PAGE, library.get_num_sms())
+        paged = self.q, self.cache, weights, self.ends, keys.block_table, plan, self.out.shape[1]
+        return partial(library.fp8_paged_mqa_logits, *paged, clean_logits=False)
+
+    def error(self, _: str, logits: Tensor) -> float:
+        """On the last request, or the last query of a prefill."""
+        table = self.keys.block_table
+        keys = IndexKeys(self.keys.codes, self.keys.scales, None if table is None else table[-1:])
+        exact = index_logits(
+            self.q[-1:],
+            keys,
+            self.weights[-1:],
+            q_scales=None if self.q_scales is None else self.q_scales[-1:],
+            row_ends=self.ends[-1:],
+            backend="reference",
+        )
+        return relative_error(logits[-len(exact) :][exact.isfinite()], exact[exact.isfinite()])
+
+
+def _logits_race(requests: int, tokens: int, count: int, device: torch.device, library: Any) -> Race:
+    workload = _Logits(requests, tokens, count, device)
+    peers = {"deepgemm": workload.peer(library)} if library else {}
+    return Race(
+        label=workload.label,
+        contenders={str(explain(workload.run).selected): workload.run, **peers},
+        error=workload.error,
+        flops=workload.flops,
+    )
+
+
+def logits(device: torch.device) -> Suite:
+    return beside_deep_gemm(_logits_race, _PREFILL, device)
+
+
+def paged_logits(device: torch.device) -> Suite:
+    return beside_deep_gemm(_logits_race, _DECODE, device)
+
+
+def _mxfp4_race(requests: int, tokens: int, count: int, device: torch.device) -> Race:
+    workloads = {name: _Logits(requests, tokens, count, device, mxfp4=name == "mxfp4") for name in ("mxfp4", "fp8")}
+    return Race(
+        label=workloads["fp8"].label,
+        contenders={name: workload.run for name, workload in workloads.items()},
+        error=lambda name, logits: workloads[name].error(name, logits),
+        flops=workloads["fp8"].flops,
+    )
+
+
+def mxfp4_logits(device: torch.device) -> Suite:
+    return suite_of(_mxfp4_race, [*_PREFILL, *_DECODE], device)
+
+
+def _selection_race(count: int, k: int, mebibytes: int, device: torch.device, library: Any) -> Race:
+    workload = _Logits(0, _QUERIES, count, device)
+    del workload.out
+    ours = partial(
+        select_entries,
+        workload.q,
+        workload.keys,
+        workload.weights,
+        k,
+        row_ends=workload.ends,
+        max_workspace=mebibytes << 20,
+    )
+    peer = workload.peer(library, clean=True) if library else None
+    exact = index_logits(workload.q[-1:], workload.keys, workload.weights[-1:], backend="reference")[0]
+    best = exact.topk(k).values
+    return Race(
+        label=f"{workload.label}, top {k}, {mebibytes} MiB",
+        contenders={
+            str(explain(ours).selected): ours,
+            **({"deepgemm + torch.topk": lambda: peer().topk(k, sorted=False).indices} if peer else {}),
+        },
+        error=lambda _, chosen: relative_error(exact[chosen[-1].long()].sort(descending=True).values, best),
+        memory_unit=2**20,
+    )
+
+
+def selection(device: torch.device) -> Suite:
+    shapes = [*((count, 512, 256) for _, _, count in _PREFILL), (2**18, 1024, 256), (2**18, 1024, 64)]
+    return beside_deep_gemm(_selection_race, shapes, device, "Memory is in MiB, and includes the result.")
+
+
+def _topk_race(rows: int, columns: int, k: int, device: torch.device) -> Race:
+    logits = torch.randn(rows, columns, device=device, generator=torch.Generator(device).manual_seed(0))
+    best = logits.topk(k).values
+
+    def error(_: str, indices: Tensor) -> float:
+        """A single wrong value disqualifies."""
+        return float(not torch.equal(logits.gather(1, indices.long()).sort(descending=True).values, best))
+
+    return Race(
+        label=f"{rows} rows, top {k} of {columns}",
+        contenders={
+            str(explain(learned_topk, logits, k).selected): partial(learned_topk, logits, k),
+            "torch.topk": lambda: logits.topk(k, sorted=False).indices,
+        },
+        error=error,
+    )
+
+
+def topk(device: torch.device) -> Suite:
+    return suite_of(_topk_race, _TOPK, device)

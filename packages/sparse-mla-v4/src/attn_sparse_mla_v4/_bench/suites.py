@@ -1,0 +1,63 @@
+"""Suites for `sparse_mla`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from attn_core import explain
+from attn_core.plugin import Race, Suite
+from attn_sparse_mla_v4._bench import peers
+from attn_sparse_mla_v4._bench.workloads import Shape, Workload
+
+_PREFILL = [
+    Shape(heads=64, topk=256, keys=8192),
+    Shape(heads=64, topk=640, keys=16384),
+    Shape(heads=128, topk=1152, keys=16384),
+    Shape(heads=128, topk=2048, keys=32768, d_qk=576),
+]
+_DECODE = [
+    Shape(heads=heads, topk=topk, keys=8192, requests=requests, tokens=tokens)
+    for heads, topk in ((64, 512), (128, 1024))
+    for requests, tokens in ((1, 1), (16, 1), (64, 2), (128, 2))
+]
+_TYPICAL = [*_PREFILL[1:3], _DECODE[2], _DECODE[7]]
+
+
+def _race(shape: Shape, device: torch.device, rivals: Mapping[str, peers.Peer]) -> Race:
+    workload = Workload(shape, device)
+    ours = {str(explain(workload.run, None).selected): partial(workload.run, None)}
+    return Race(
+        label=shape.label,
+        contenders={**ours, **{name: prepare(workload) for name, prepare in rivals.items()}},
+        error=lambda _, result: workload.error(result),
+        flops=shape.flops,
+    )
+
+
+def _suite(shapes: Sequence[Shape], device: torch.device, rivals: Mapping[str, peers.Peer], *notes: str) -> Suite:
+    explanation = explain(Workload(replace(_PREFILL[0], tokens=1), device).run, None)
+    if explanation.selected == "reference":
+        return Suite(notes=[f"No kernel would serve.\n{explanation}"])
+    return Suite(races=[partial(_race, shape, device, rivals) for shape in shapes], notes=notes)
+
+
+def prefill(device: torch.device) -> Suite:
+    return _suite(_PREFILL, device, *peers.flash_mla())
+
+
+def decode(device: torch.device) -> Suite:
+    return _suite(_DECODE, device, *peers.flash_mla())
+
+
+def few_heads(device: torch.device) -> Suite:
+    return _suite([replace(shape, heads=16) for shape in _TYPICAL], device, *peers.flash_mla())
+
+
+def fused(device: torch.device) -> Suite:
+    return _suite([replace(shape, fused=True) for shape in _TYPICAL], device, *peers.flash_mla())
+
+
+def portable(device: torch.device) -> Suite:
+    return _suite(_TYPICAL, device, {"mla.triton (pinned)": lambda workload: partial(workload.run, "mla.triton")})

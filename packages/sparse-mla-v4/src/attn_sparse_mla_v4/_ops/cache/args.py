@@ -1,0 +1,68 @@
+"""What the implementations receive. Each writes to the fields that are marked `Out`, and returns nothing."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_core.plugin import Description, Out, OutRows, Rows, caches, checks
+from attn_sparse_mla_v4._cache import check_pages
+from attn_sparse_mla_v4._codecs import BY_ROW_BYTES, CODECS
+from attn_sparse_mla_v4._ops.checker import check_beside, rope_dim
+
+INDEX_SIZES = tuple(CODECS[name].layout.row_bytes for name in ("index-fp8", "index-mxfp4"))
+V4_SIZES = (caches.V4.row_bytes, *INDEX_SIZES)
+
+
+def checked_cache(
+    name: str, cache: Tensor, first_name: str, first: Tensor, *, sizes: tuple[int, ...] = V4_SIZES, plain: bool = False
+) -> tuple[Tensor, int]:
+    """The cache as [pages, P, bytes], or with `plain` also as [pages, P, channels]; and its channels."""
+    check_beside(name, cache, (*caches.BYTES, *checks.FLOATS) if plain else caches.BYTES, first_name, first)
+    is_bytes = cache.dtype in caches.BYTES
+    check_pages(name, cache, sizes if is_bytes else None)
+    if not cache.numel():
+        raise ValueError(f"{name} has shape {tuple(cache.shape)}; it takes at least one row")
+    if len(cache) > 1 and cache.stride(0) * cache.element_size() % 16:
+        raise ValueError(f"{name} has strides {cache.stride()}; its pages must be a multiple of 16 bytes apart")
+    if is_bytes:
+        return cache.view(torch.uint8)[:, :, 0], BY_ROW_BYTES[cache.shape[3].__index__()].layout.channels
+    return cache[:, :, 0], cache.shape[3]
+
+
+def is_other_than_bf16(cache: Tensor) -> bool:
+    return cache.dtype not in (torch.uint8, torch.bfloat16)
+
+
+class InsertArgs(NamedTuple):
+    cache: OutRows
+    slots: Tensor
+    rows: Rows
+    gain: Rows | None
+    positions: Tensor | None
+    cos_sin: Rows | None
+    eps: float
+    hadamard: bool
+
+    def describe(self) -> Description:
+        dims = {"channels": self.rows.shape[1], "rope_dim": rope_dim(self.cos_sin)}
+        return Description("insert_rows", (self.rows,), dims, {"plain_cache_not_bf16": is_other_than_bf16(self.cache)})
+
+
+class GatherArgs(NamedTuple):
+    cache: Rows
+    slots: Tensor
+    out: OutRows
+
+    def describe(self) -> Description:
+        return Description("gather_rows", (self.out,))
+
+
+class GatherKeysArgs(NamedTuple):
+    cache: Rows
+    slots: Tensor
+    codes: OutRows
+    scales: Out
+
+    def describe(self) -> Description:
+        return Description("gather_index_keys", (self.slots,))

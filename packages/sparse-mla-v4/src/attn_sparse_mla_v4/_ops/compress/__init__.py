@@ -1,0 +1,1 @@
+"""`compress` and `save_state`: the compressor."""

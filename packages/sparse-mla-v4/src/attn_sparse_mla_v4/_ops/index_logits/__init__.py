@@ -1,0 +1,1 @@
+"""`index_logits`: the indexer's scores."""

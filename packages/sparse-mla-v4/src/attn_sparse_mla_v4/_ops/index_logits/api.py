@@ -1,0 +1,55 @@
+"""The public function."""
+
+import torch
+from torch import Tensor
+
+from attn_core.plugin import checks
+from attn_sparse_mla_v4._ops.checker import check_beside, check_matrix, run
+from attn_sparse_mla_v4._ops.index_logits.args import LogitsArgs, checked_operands
+from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
+
+
+def index_logits(
+    q: Tensor,
+    keys: IndexKeys,
+    weights: Tensor,
+    *,
+    q_scales: Tensor | None = None,
+    row_starts: Tensor | None = None,
+    row_ends: Tensor | None = None,
+    relative: bool = False,
+    out: Tensor | None = None,
+    max_sms: int | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """For query t and key j: `scales[j] * sum over h of weights[t, h] * max(0, q[t, h] . codes[j])`. No gradients.
+
+    Args:
+        q: e4m3 [T, H, D] or [B, S, H, D]. With a block table, each index of the first axis is a request.
+        keys: The keys.
+        weights: fp32, with q's shape but for its last axis. Any scale of an e4m3 q belongs in them.
+        q_scales: Makes q and the keys MXFP4: 128 codes in 64 bytes, and an int32 of four UE8M0 scales for each.
+        row_starts: int32, one for each query. With `row_ends`, the keys that it sees; clamped to those there are.
+        row_ends: Likewise.
+        relative: Key j lands in column `j - row_starts[t]`, not j.
+        out: fp32 [queries, any width]. Only the logits of visible keys that fit are written.
+        max_sms: At most so many SMs do the work.
+        backend: Pins a backend by name.
+
+    Returns:
+        `out`, or fp32 [queries, keys of a request] with -inf in all other places.
+    """
+    call = checked_operands(q, keys, weights, q_scales, row_starts, row_ends)
+    queries = len(call.weights)
+    checks.check_flag("relative", relative)
+    if max_sms is not None:
+        checks.check_count("max_sms", max_sms, 1)
+    if out is None:
+        out = weights.new_full((queries, call.keys), -torch.inf)
+    else:
+        check_beside("out", out, torch.float32, "q", q)
+        check_matrix("out", out)
+        checks.check_shape("out", out, (queries, out.shape[1]), "a row for each query")
+        checks.check_writable("out", out)
+    run(LogitsArgs(call, out, relative, int(max_sms or 0)), backend, out.numel() * call.keys)
+    return out

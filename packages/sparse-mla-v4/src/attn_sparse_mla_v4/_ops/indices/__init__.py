@@ -1,0 +1,1 @@
+"""`entry_slots` and `combine_indices`: from a selection to the indices of `sparse_mla`."""

@@ -1,0 +1,73 @@
+"""From index queries and keys to the selection, a few queries at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attn_core.plugin import checks, resolve
+from attn_sparse_mla_v4._ops.checker import checked_indices
+from attn_sparse_mla_v4._ops.index_logits.args import LogitsArgs, checked_operands
+from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
+from attn_sparse_mla_v4._ops.topk.api import learned_topk
+
+_MAX_WORKSPACE = 2**28
+
+
+def _rows_at_once(queries: int, keys: int, max_workspace: int) -> int:
+    checks.check_count("max_workspace", max_workspace, 0, bits=63)
+    if queries and 4 * keys > max_workspace:
+        raise ValueError(f"max_workspace is {max_workspace}; it takes at least {4 * keys}, the logits of one query")
+    return min(queries, max_workspace // (4 * keys)) if keys else queries
+
+
+def selection_workspace(queries: int, keys: int, *, max_workspace: int = _MAX_WORKSPACE) -> int:
+    """The bytes that `select_entries` allocates for logits, where a request has room for `keys` keys."""
+    checks.check_count("queries", queries, 0)
+    checks.check_count("keys", keys, 0)
+    return _rows_at_once(queries, keys, max_workspace) * keys * 4
+
+
+def _parts(requests: int, tokens: int, rows: int) -> Iterator[tuple[slice, slice]]:
+    """Whole requests if one fits, or else runs of one request's tokens."""
+    step = max(1, rows // tokens)
+    for request in range(0, requests, step):
+        for token in range(0, tokens, rows):
+            yield slice(request, request + step), slice(token, token + rows)
+
+
+def select_entries(
+    q: Tensor,
+    keys: IndexKeys,
+    weights: Tensor,
+    k: int,
+    *,
+    q_scales: Tensor | None = None,
+    row_starts: Tensor | None = None,
+    row_ends: Tensor | None = None,
+    out: Tensor | None = None,
+    max_workspace: int = _MAX_WORKSPACE,
+    backend: str | None = None,
+) -> Tensor:
+    """`learned_topk` of `index_logits`, whose arguments it takes, with at most `max_workspace` bytes of logits.
+
+    Returns:
+        int32 [queries, k]: rising, relative to each query's start, and padded with -1.
+    """
+    call = checked_operands(q, keys, weights, q_scales, row_starts, row_ends)
+    requests, tokens = call.q.shape[:2]
+    out = checked_indices(out, requests * tokens, k, "q", q)
+    rows = _rows_at_once(requests * tokens, call.keys, max_workspace)
+    if not torch.compiler.is_compiling() and type(q) is Tensor and not q.is_meta:
+        checks.check_addresses({**call._asdict(), "out": out}, (), ("out",))
+    forward = resolve(call, backend)
+    if not out.numel():
+        return out
+    workspace = weights.new_empty(rows, call.keys)
+    for some_requests, some_tokens in _parts(requests, tokens, rows):
+        part, flat = call.part(some_requests, some_tokens)
+        logits = workspace[: flat.stop - flat.start]
+        if call.keys:
+            forward(LogitsArgs(part, logits))
+        learned_topk(logits, k, row_starts=part.row_starts, row_ends=part.row_ends, out=out[flat], backend=backend)
+    return out

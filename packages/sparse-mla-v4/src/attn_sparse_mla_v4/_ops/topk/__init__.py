@@ -1,0 +1,1 @@
+"""`learned_topk`: the indexer's selection."""

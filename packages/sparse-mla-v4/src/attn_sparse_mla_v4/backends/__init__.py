@@ -1,1 +1,0 @@
-"""One module per implementation of `sparse_mla`. Not public: call them through attn_core."""

@@ -1,1 +1,0 @@
-"""The stages of the V4 pipeline. Each is an op, with its public function, reference, kernels and conformance cases."""

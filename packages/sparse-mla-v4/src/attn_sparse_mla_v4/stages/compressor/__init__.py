@@ -1,1 +1,0 @@
-"""Pools tokens into entries."""

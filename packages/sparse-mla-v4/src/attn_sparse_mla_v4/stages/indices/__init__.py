@@ -1,1 +1,0 @@
-"""From a selection to the indices that attention takes."""

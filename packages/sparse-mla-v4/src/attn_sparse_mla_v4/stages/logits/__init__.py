@@ -1,1 +1,0 @@
-"""The scores by which the indexer chooses entries."""

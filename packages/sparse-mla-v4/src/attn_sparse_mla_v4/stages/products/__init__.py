@@ -1,1 +1,0 @@
-"""The FP8 projections, alone and fused with their neighbours."""

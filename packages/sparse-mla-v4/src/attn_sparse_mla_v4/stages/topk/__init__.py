@@ -1,1 +1,0 @@
-"""Exact selection of the highest logits."""

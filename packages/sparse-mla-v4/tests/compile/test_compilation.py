@@ -1,0 +1,76 @@
+"""Every kernel compiles for each of its targets, uses the tensor cores, and spills no register. No GPU is needed."""
+
+import re
+from pathlib import Path
+
+import pytest
+from compiled import built_image, built_images, compile_triton, has_a_twin
+
+from attn_sparse_mla_v4._plugin import TRITON
+
+pytest.importorskip("triton")
+HERE = Path(__file__).parents[1]
+CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), ("one_long_row", 512), ("decode", 512)]
+
+
+@pytest.mark.parametrize("arch", TRITON.evidence)
+def test_triton_kernels(arch):
+    capability = int(arch.removeprefix("sm"))
+    launched = compile_triton(HERE / "compile_triton.py", capability, CALLS[:1] if has_a_twin(capability) else CALLS)
+    kernels = [kernel for call in launched for kernel in call]
+    wanted = {"attend", "score_keys"} | (set() if has_a_twin(capability) else {"merge", "await_flags"})
+    assert {kernel["name"] for kernel in kernels} == wanted
+    for kernel in kernels:
+        assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "score_keys")), kernel
+        assert kernel["stack"] == 0, kernel
+        assert kernel["shared"] <= 99 * 1024, kernel
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    """10.3 is built from the same source as 10.0, and only by the release."""
+    return built_images(HERE.parent, tmp_path_factory.mktemp("wheel"), "9.0a;10.0a")
+
+
+def test_the_blackwell_image(images):
+    """A wrong architecture guard would leave an empty kernel."""
+    usage, functions = images["sm_100a"]
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    for name, count, product in [
+        ("mla_sm100.*Li1E", 2, "UTCHMMA.WS"),
+        ("mla_sm100.*Li2E", 2, "UTCHMMA.2CTA"),
+        ("v4_(linear|frontend|root)", 8, "UTCQMMA"),
+        ("index_logits.*Lb0", 3, "UTCQMMA"),
+        ("index_logits.*Lb1", 3, "UTCOMMA"),
+    ]:
+        kernels = [code for code in functions if re.search(name, code.partition("\n")[0])]
+        assert len(kernels) == count, name
+        assert all(product in code and "LDTM" in code for code in kernels), name
+
+
+def test_the_hopper_image(images):
+    usage, functions = images["sm_90a"]
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 6
+    products = [code for code in functions if re.search("v4_(linear|frontend|root)", code.partition("\n")[0])]
+    assert len(products) == 8
+    # Short of registers, ptxas waits after each instruction, and not after every fourth.
+    assert all(0 < 4 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[QH]GMMA", code)) for code in products)
+    wide, narrow = (
+        [code for code in functions if name in code.partition("\n")[0]] for name in ("mla_wide", "mla_narrow")
+    )
+    assert len(wide) == len(narrow) == 2
+    assert all("USETMAXREG" in code and "HMMA" in code for code in narrow)
+    for code in wide:
+        assert "USETMAXREG" in code
+        # One wait for the values, and for the first and the later scores. Short of registers, ptxas adds many.
+        assert code.count("WARPGROUP.DEPBAR") == 3 < code.count("HGMMA")
+        # A role that is taken as divergent loses its uniform registers.
+        assert "BRA.DIV" not in code
+
+
+def test_the_row_and_selection_kernels_on_other_gpus(tmp_path):
+    usage, functions = built_image(HERE.parent, tmp_path, "8.0")
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    for name in ("learned_topk", "v4_quantize", "v4_insert_rows", "v4_compress", "v4_combine_indices"):
+        assert any(name in code.partition("\n")[0] for code in functions), name

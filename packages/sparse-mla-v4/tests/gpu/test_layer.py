@@ -1,0 +1,174 @@
+"""The layer and `enable_v4` on the tuned kernels."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attn_core import use_backend
+from attn_core.plugin.bench import relative_error
+from attn_sparse_mla_v4 import V4Attention, V4Config, V4State, load_sequence, save_sequence
+from attn_sparse_mla_v4._bench.layer_workload import ERROR_LIMIT, LayerWorkload, _Recorder
+from attn_sparse_mla_v4._layer.checkpoint import random_checkpoint
+from attn_sparse_mla_v4.integrations.transformers import enable_v4
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+GPU = torch.device("cuda", 0)
+CONFIG = replace(V4Config.flash(), ratios=(0, 4, 128), index_topk=128)
+
+
+def served(recorder):
+    return {call.func.name().partition("::")[2] for call in recorder.calls if call.func.namespace != "aten"}
+
+
+class Model:
+    """A sliding, a CSA and an HCA layer side by side."""
+
+    def __init__(self, fp8=True, dtype=torch.bfloat16):
+        self.layers = [V4Attention(CONFIG, number, fp8=fp8, dtype=dtype, device=GPU) for number in range(3)]
+        for layer in self.layers:
+            layer.load_checkpoint(random_checkpoint(CONFIG, layer.layer, GPU))
+        torch.manual_seed(0)
+        self.text = torch.randn(1100, CONFIG.hidden_size, device=GPU, dtype=torch.bfloat16).to(dtype)
+
+    def state(self, **options):
+        return V4State(
+            CONFIG,
+            sequences=3,
+            pages=15,
+            max_length=1100,
+            max_batch=2200,
+            drafts=2,
+            dtype=self.text.dtype,
+            device=GPU,
+            **options,
+        )
+
+    def run(self, state, x):
+        return torch.stack([layer(x, state) for layer in self.layers], 1)
+
+    def feed(self, state, chunks):
+        x = torch.cat([self.text[state.lengths[sequence] :][:count] for sequence, count in chunks.items()])
+        state.advance(chunks)
+        return self.run(state, x)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Model()
+
+
+@pytest.fixture(scope="module")
+def exact():
+    """The first sequence in fp32, with nothing quantised but the weights."""
+    model = Model(fp8=False, dtype=torch.float32)
+    with use_backend("reference"):
+        return model.feed(model.state(quantize=False), {0: 1100})
+
+
+def assert_as_accurate(got, other, exact):
+    """Each quantiser amplifies rounding, and may change a selection. So two results can only be equally near."""
+    ours, theirs = ((x - exact).norm(dim=2) / exact.norm(dim=2) for x in (got, other))
+    assert (ours.mean(0) < 1.15 * theirs.mean(0)).all()
+    assert (ours.amax(0) < 1.5 * theirs.amax(0)).all()
+    assert relative_error(got[:, ::2], other[:, ::2]) < ERROR_LIMIT
+
+
+@pytest.mark.parametrize(
+    ("fp8", "options"),
+    [(True, {}), (True, {"mxfp4": True, "hadamard": True}), (False, {}), (False, {"quantize": False})],
+)
+def test_the_kernels_serve_and_agree_with_the_reference(fp8, options, exact):
+    model, results = Model(fp8), []
+    for backend in (None, "reference"):
+        state = model.state(**options)
+        with use_backend(backend), _Recorder() as recorder:
+            results.append(torch.cat([model.feed(state, chunks) for chunks in ({0: 700, 1: 127}, {1: 1, 0: 3})]))
+        assert all(("reference" in name) == bool(backend) for name in served(recorder))
+    assert_as_accurate(*results, torch.cat([exact[:700], exact[:128], exact[700:703]]))
+
+
+@pytest.mark.parametrize("config", [V4Config.flash(), V4Config.pro()], ids=["flash", "pro"])
+def test_the_released_sizes_up_to_a_million_tokens(config):
+    workload = LayerWorkload(config, [(0, 300), (2**20 - 1, 1), (70000, 1)], GPU)
+    assert workload.error(workload.run(), workload.selection()) < ERROR_LIMIT
+
+
+def test_a_long_prefill_takes_root_fusion():
+    workload = LayerWorkload(V4Config.flash(), [(0, 8192), (999, 1)], GPU)
+    assert sum("cuda_root_fusion" in call.func.name() for call in workload.calls()) == 1
+    assert workload.error(workload.run(), workload.selection()) < ERROR_LIMIT
+
+
+def test_chunks_forks_and_snapshots_give_the_output_of_one_prefill(model, exact, tmp_path):
+    expected, state = model.feed(model.state(), {0: 1100}), model.state()
+    got = [model.feed(state, {0: count}) for count in (1, 2, 126, 500, 3, 9)]
+    state.fork(0, 1)
+    save_sequence(state, 0, tmp_path / "prefix", model="random")
+    load_sequence(state, 2, tmp_path / "prefix", model="random")
+    rests = [model.feed(state, {sequence: 459}) for sequence in range(3)]
+    assert all(torch.equal(rest, rests[0]) for rest in rests)
+    assert_as_accurate(torch.cat([*got, rests[0]]), expected, exact)
+
+
+def test_a_captured_decode_step_follows_the_state_through_rollbacks(model):
+    eager, graphed = model.state(), model.state()
+    for state in (eager, graphed):
+        model.feed(state, {0: 760, 1: 1, 2: 120})
+        model.feed(state, {0: 3, 1: 3, 2: 3})
+    x = model.text[:9].clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = model.run(graphed, x)
+    for step in range(12):
+        x.normal_()
+        for state in (eager, graphed):
+            state.roll_back(step % 3, state.lengths[step % 3] - 1 - step % 2)
+            state.advance({(step + number) % 3: 3 for number in range(3)})
+        graph.replay()
+        assert torch.equal(out, model.run(eager, x))
+
+
+def test_the_layer_compiles_into_one_graph(model):
+    state = model.state()
+    model.feed(state, {0: 700})
+    state.advance({0: 1})
+    x, layer = model.text[:1], model.layers[1]
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x, state), layer(x, state))
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_enable_v4_in_bf16_at_the_real_head_sizes(quantize):
+    pytest.importorskip("transformers")
+    from v4_models import REAL_HEADS, small_model
+
+    sizes = {"hidden_size": 256, "num_attention_heads": 64, "o_groups": 8, "sliding_window": 128, "index_topk": 96}
+    stock = small_model(**REAL_HEADS, **sizes).to(GPU, torch.bfloat16)
+    exact, ours = copy.deepcopy(stock).float(), copy.deepcopy(stock)
+    enable_v4(ours, quantize=quantize)
+    ids = torch.randint(3, 64, (2, 500), device=GPU)
+    inputs = {"input_ids": ids, "attention_mask": (torch.arange(500) >= torch.tensor([[0], [37]])).long().to(GPU)}
+    with torch.no_grad():
+        with _Recorder() as recorder:
+            options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+            generated = ours.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+        whole = {
+            "input_ids": generated.sequences,
+            "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 12), value=1),
+        }
+        got, theirs, expected = (each(**whole).logits[:, 37:].float() for each in (ours, stock, exact))
+
+    wanted = {"sm90_forward", "cuda_topk", "cuda_insert_rows", "cuda_compress", "cuda_save_state", "cuda_entry_slots"}
+    quantised = {"sm90_logits", "cuda_index_queries", "cuda_gather_rows", "cuda_combine_indices"}
+    assert served(recorder) == (wanted | quantised if quantize else wanted)
+
+    def typical(a, b):
+        """A median, since rounding also sends a few tokens to other experts."""
+        return ((a - b).norm(dim=2) / b.norm(dim=2)).median()
+
+    limit = 0.05 if quantize else 2 * typical(theirs, expected)
+    steps = torch.stack(generated.logits, 1)
+    assert typical(got, expected) < limit
+    assert typical(steps, expected[:, -13:-1]) < limit
+    assert relative_error(got, expected) < 0.2
+    assert (steps.argmax(2) == expected[:, -13:-1].argmax(2)).float().mean() > 0.7

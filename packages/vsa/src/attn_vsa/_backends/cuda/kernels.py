@@ -1,0 +1,113 @@
+"""Workspaces and launches of the attention kernels. Activations must have passed through `loadable`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_core.plugin import device_facts, load_image
+from attn_vsa._backends.cuda.sm90_scheduler import FORWARD_CONSUMERS, QUERY_GRADIENT_CONSUMERS, TILE, schedule
+
+# Beyond this many items an SM, they are dealt from a counter. That evens out uneven lists, and keeps
+# all SMs within one head, whose keys then stay in L2. Below it, zeroing the counter costs more.
+_STATIC_WAVES = 3
+
+
+class Pattern(NamedTuple):
+    """Where the blocks lie, and which see which. The image takes these as arguments, in this order."""
+
+    table: Tensor | None
+    """int32 [tiles, 4], from the image's `describe_tiles`. Without it a block is a run of consecutive tokens."""
+    video: tuple[int, ...] | None
+    """With a table: the video's first token, its grid and its tile."""
+    block_size: int
+    block_lengths: Tensor | None
+    indices: Tensor
+    counts: Tensor | None
+    dense_blocks: int
+    """So many leading query blocks see everything, and have no row in `indices`."""
+
+
+@functools.cache
+def image_of(device: torch.device) -> Any:
+    return load_image("attn_vsa", device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _schedule(
+    device: torch.device, consumers: int, flat_heads: int, tiles: int, dense_tiles: int
+) -> tuple[tuple[int, ...], bool]:
+    """The tile scheduler's numbers, and whether it needs a counter."""
+    facts = device_facts(device)
+    if facts.tensor_cores == "tcgen05":
+        return (facts.multiprocessors,), flat_heads * tiles > _STATIC_WAVES * facts.multiprocessors
+    lead_tiles = dense_tiles if dense_tiles < tiles else 0
+    plan = schedule(consumers, flat_heads, tiles, lead_tiles, facts.multiprocessors)
+    return plan, plan.items > (1 if lead_tiles else _STATIC_WAVES) * plan.blocks
+
+
+def _tiles(tokens: int, table: Tensor | None) -> int:
+    return -(-tokens // TILE) if table is None else table.shape[0]
+
+
+def _work(q: Tensor, pattern: Pattern, consumers: int) -> tuple[object, ...]:
+    """The counter that deals the query tiles, if any, and the rest of the schedule."""
+    (batch, tokens, heads, _), dense_tiles = q.shape, pattern.dense_blocks * pattern.block_size // TILE
+    plan, is_dealt = _schedule(q.device, consumers, batch * heads, _tiles(tokens, pattern.table), dense_tiles)
+    return q.new_zeros(1, dtype=torch.int32) if is_dealt else None, *plan
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    scale: float,
+    out: Tensor,
+    lse: Tensor | None,
+    coarse: Tensor | None = None,
+    gate: Tensor | None = None,
+    fine: Tensor | None = None,
+) -> None:
+    """Writes attention, plus `gate` times its block's row of `coarse`, to `out`; and attention alone to `fine`."""
+    work = _work(q, pattern, FORWARD_CONSUMERS)
+    image_of(q.device).forward(q, k, v, *pattern, scale, out, lse, coarse, gate, fine, *work)
+
+
+def row_statistics(
+    grad_out: Tensor,
+    fine: Tensor,
+    lse: Tensor,
+    pattern: Pattern,
+    coarse: Tensor | None = None,
+    gate: Tensor | None = None,
+    grad_gate: Tensor | None = None,
+    grad_coarse: Tensor | None = None,
+) -> Tensor:
+    """What `differentiate` needs of each query. The same pass over `grad_out` writes the two other gradients."""
+    batch, tokens, heads, _ = grad_out.shape
+    statistics = lse.new_empty(batch, heads, _tiles(tokens, pattern.table), 2, TILE)
+    launch = image_of(lse.device).row_statistics
+    launch(grad_out, *pattern[:3], fine, lse, statistics, coarse, gate, grad_gate, grad_coarse)
+    return statistics
+
+
+def differentiate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    scale: float,
+    grad_out: Tensor,
+    statistics: Tensor,
+    grads: tuple[Tensor, Tensor, Tensor],
+    by_block: tuple[Tensor | None, ...] = (None, None, None),
+) -> None:
+    """Writes the gradients of q, k and v to `grads`. Each token also receives its block's row of `by_block`."""
+    image, blocks = image_of(q.device), device_facts(q.device).multiprocessors
+    common = (q, k, v, *pattern, scale, grad_out, statistics)
+    image.query_gradient(*common, grads[0], by_block[0], *_work(q, pattern, QUERY_GRADIENT_CONSUMERS))
+    size = image.key_gradients_workspace(q, k, *pattern[:3], pattern.indices, pattern.dense_blocks, blocks)
+    workspace = q.new_empty(size, dtype=torch.uint8)
+    image.key_gradients(*common, grads[1], by_block[1], grads[2], by_block[2], workspace, blocks)

@@ -1,0 +1,1 @@
+"""The portable backend, vsa.triton."""

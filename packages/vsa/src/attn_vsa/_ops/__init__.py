@@ -1,0 +1,1 @@
+"""The three steps of Video Sparse Attention: pool, select and attend."""

@@ -1,0 +1,1 @@
+"""`vsa_pool`: the mean of each block of tokens."""

@@ -1,0 +1,73 @@
+"""Every kernel compiles for each of its targets, uses the tensor cores, and spills no register. No GPU is needed."""
+
+import re
+from pathlib import Path
+
+import pytest
+from compiled import built_images, compile_triton, has_a_twin, shared_memory_limit
+
+from attn_vsa._plugin import TRITON
+
+pytest.importorskip("triton")
+HERE = Path(__file__).parents[1]
+SIZES = [("bfloat16", 128, 64), ("float16", 128, 128), ("float16", 64, 64), ("bfloat16", 64, 256)]
+
+
+@pytest.mark.parametrize("arch", TRITON.evidence)
+def test_triton_kernels(arch):
+    capability = int(arch.removeprefix("sm"))
+    calls = [dict(zip(("dtype", "head_dim", "block_size"), size, strict=True)) for size in SIZES]
+    for kernels in compile_triton(
+        HERE / "compile_triton.py", capability, calls[:1] if has_a_twin(capability) else calls
+    ):
+        assert [kernel["name"] for kernel in kernels] == ["forward", "query_gradient", "key_value_gradients"]
+        for kernel in kernels:
+            assert kernel["tensor_cores"], kernel
+            assert kernel["stack"] == 0, kernel
+            assert kernel["shared"] <= shared_memory_limit(capability), kernel
+
+
+def test_other_lists_and_lengths_reuse_the_triton_kernels():
+    base = {"dtype": "bfloat16", "head_dim": 128, "block_size": 64}
+    changes = [{}, {"width": 1}, {"width": 16, "blocks": 16}, {"width": 7, "blocks": 9, "ragged": True}]
+    first, *others = (
+        [kernel["key"] for kernel in each]
+        for each in compile_triton(HERE / "compile_triton.py", 90, [base | x for x in changes])
+    )
+    assert others == [first] * 3
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return built_images(HERE.parent, tmp_path_factory.mktemp("wheel"), "9.0a;10.0a;10.3a")
+
+
+def test_each_listed_architecture_has_an_image_with_its_code_alone(images):
+    assert sorted(images) == ["sm_100a", "sm_103a", "sm_90a"]
+    for target, (usage, _) in images.items():
+        assert set(re.findall(r"arch = (\w+)", usage)) == {target}
+
+
+@pytest.mark.parametrize("target", ["sm_100a", "sm_103a"])
+def test_the_blackwell_images(images, target):
+    """A wrong architecture guard would leave an empty kernel."""
+    usage, functions = images[target]
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    for name in ("forward", "gradients.*QuerySchedule", "gradients.*KeySchedule"):
+        kernels = [code for code in functions if re.search(f"block_sparse_{name}", code.partition("\n")[0])]
+        assert len(kernels) == 4
+        for code in kernels:
+            assert all(instruction in code for instruction in ("UTCHMMA.WS", "LDTM", "STTM", "UTMALDG"))
+
+
+def test_the_hopper_image(images):
+    usage, functions = images["sm_90a"]
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    # The waits of one step, times the tile shapes. ptxas waits after every product when it runs out of registers.
+    for name, waits in {"forward": 2 * 4, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():
+        kernels = [code for code in functions if f"block_sparse_{name}" in code.partition("\n")[0]]
+        assert len(kernels) == 4
+        for code in kernels:
+            assert "UTMALDG" in code
+            assert "USETMAXREG" in code
+            assert code.count("WARPGROUP.DEPBAR") == waits < code.count("HGMMA")
