@@ -93,7 +93,7 @@ def main() -> None:
             ROOT / "constraints.txt",
             folder / "pyproject.toml",
             *folder.glob("csrc/**/*"),
-            *(folder / "_build").rglob("*"),
+            *(path for name in ("", "include") for path in (folder / "_build" / name).rglob("*")),
         ]
         _install_if_changed(
             name,

@@ -14,8 +14,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 FOLDER, VSA = ROOT / ".emulated", ROOT / "packages/vsa"
 IMAGES = {
-    "vsa": (VSA, ["common", "sm100"]),
-    "v4": (ROOT / "packages/sparse-mla-v4", ["common", "sm100", "stages", "products", "stages_sm100"]),
+    "vsa": (VSA, ["**/common", "*/sm100"]),
+    "v4": (ROOT / "packages/sparse-mla-v4", ["*/common", "*/sm100"]),
 }
 sys.path[:0] = [str(ROOT / "tools"), str(ROOT / "tools/build"), str(VSA / "tests")]
 from planted_faults import FAULTS  # noqa: E402
@@ -41,7 +41,7 @@ def program(source, name, timing, options, link_options=()):
 
 
 def misuse(toolchain, _):
-    includes = [f"-I{each}" for each in (ROOT / "tools/build/include", *toolchain.includes)]
+    includes = [f"-I{each}" for each in (ROOT / "include", *toolchain.includes)]
     for name, timing in TIMINGS.items():
         program(HERE / "misuse.cu", f"misuse-{name}", timing, includes, [f"-L{toolchain.library_dirs[0]}"])
 

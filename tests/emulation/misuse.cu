@@ -4,7 +4,7 @@
 
 #include <cutlass/numeric_types.h>
 
-#include "attn/tcgen05.cuh"
+#include "attn/sm100/tcgen05.cuh"
 
 using namespace attn;
 
@@ -46,7 +46,7 @@ __global__ void multiply_ones(Mistake mistake, float* result) {
       asm volatile("{ .reg .pred p; setp.ne.b32 p, 0, 0; tcgen05.mma.ws.cta_group::1.kind::f16 [%0], [%1], %2, %3, p; }"
                    ::"r"(base), "r"(base + kA), "l"(descriptor), "r"(shape));
     }
-    tcgen05::multiply_halves<cutlass::bfloat16_t, tcgen05::Major::K>(base, base + kA, descriptor,
+    tcgen05::mma_halves<cutlass::bfloat16_t, tcgen05::Major::K>(base, base + kA, descriptor,
                                                                      mistake == "unwritten");
     mistake == "commit" ? sums_ready.arrive() : tcgen05::commit(sums_ready);
   }

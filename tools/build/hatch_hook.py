@@ -1,7 +1,7 @@
 """The build hook of every plugin with kernels. Its settings in pyproject.toml:
 
 package: the import package that receives `_images`.
-sources: for each folder of `.cu` files, the targets that can hold it, such as `"csrc/sm90" = ["90a"]`.
+sources: for each folder of `.cu` files or pattern of such, its targets, as in `"csrc/*/sm90" = ["90a"]`.
 switches: optional. For each environment variable, the folders that a value of 0 leaves out.
 deep_gemm: optional. The folders that need DeepGEMM's headers.
 """

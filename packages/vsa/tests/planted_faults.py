@@ -2,22 +2,22 @@
 
 import sys
 
-_OURS, _SHARED = "csrc/sm100/", "_build/include/attn/tcgen05.cuh"
+_OURS, _SHARED = "csrc/block_sparse/sm100/", "_build/include/attn/sm100/tcgen05.cuh"
 
 # The file, what it says, and what is put in its place.
 FAULTS = {
-    "no-wait-for-tma": (_OURS + "products.cuh", "tcgen05::wait(shared_.loaded[stage.index], stage.parity);", ""),
-    "no-wait-for-a-free-stage": (_OURS + "loader.cuh", "shared_.free[stage.index].wait(stage.parity ^ 1);", ""),
+    "no-wait-for-tma": (_OURS + "mainloop.cuh", "tcgen05::wait(shared_.loaded[stage.index], stage.parity);", ""),
+    "no-wait-for-a-free-stage": (_OURS + "mainloop.cuh", "shared_.free[stage.index].wait(stage.parity ^ 1);", ""),
     "no-wait-for-scores": (_OURS + "forward.cuh", "lane_.wait(shared_.scores_ready, parity);", ""),
-    "no-wait-for-grad-scores": (_OURS + "gradients.cuh", "tcgen05::wait(shared_.grad_scores_ready, parity_);", ""),
-    "no-wait-for-sums": (_OURS + "lane.cuh", "wait(shared_.sums_ready, parity);", ""),
+    "no-wait-for-grad-scores": (_OURS + "backward.cuh", "tcgen05::wait(shared_.grad_scores_ready, parity_);", ""),
+    "no-wait-for-sums": (_OURS + "mainloop.cuh", "wait(shared_.sums_ready, parity);", ""),
     "no-wait-for-stores": (_SHARED, "tcgen05.wait::st.sync.aligned;", ""),
     "no-wait-for-loads": (_SHARED, "[%32]; tcgen05.wait::ld.sync.aligned;", "[%32];"),
-    "too-many-arrivals": (_OURS + "memory.cuh", " weights_ready.init(kMathThreads)", " weights_ready.init(kThreads)"),
-    "too-few-arrivals": (_OURS + "memory.cuh", "grad_scores_ready.init(kMathThreads)", "grad_scores_ready.init(128)"),
-    "wrong-descriptor": (_OURS + "memory.cuh", "kTile * 2 * kPanel);", "kTile * kPanel);"),
-    "wrong-column": (_OURS + "products.cuh", "step / 2 * 32 + step % 2 * 8", "step * 8"),
-    "too-few-columns": (_OURS + "gradients.cuh", "kColumns = 512", "kColumns = 256"),
+    "too-many-arrivals": (_OURS + "mainloop.cuh", " weights_ready.init(kConsumerThreads)", " weights_ready.init(kThreads)"),
+    "too-few-arrivals": (_OURS + "mainloop.cuh", "grad_scores_ready.init(kConsumerThreads)", "grad_scores_ready.init(128)"),
+    "wrong-descriptor": (_OURS + "mainloop.cuh", "kTile * 2 * kPanel);", "kTile * kPanel);"),
+    "wrong-column": (_OURS + "mainloop.cuh", "step / 2 * 32 + step % 2 * 8", "step * 8"),
+    "too-few-columns": (_OURS + "backward.cuh", "kColumns = 512", "kColumns = 256"),
 }
 
 if __name__ == "__main__":

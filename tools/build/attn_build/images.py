@@ -74,7 +74,7 @@ def _ninja_file(sources: Sequence[Path], arch: Arch, toolchain: Toolchain) -> st
         for kind in ("NVCC", "INCLUDE", "LIBRARY")
     )
     tools = f"-DATTN_TOOLS={_digest(toolchain.nvcc, tuple(toolchain.includes))}"
-    compiler = f"{nvcc} {_command([*_FLAGS, tools, *arch.gencode])} -Iinclude -Ithird_party {includes}"
+    compiler = f"{nvcc} {_command([*_FLAGS, tools, *arch.gencode])} -Icsrc -Iinclude -Ithird_party {includes}"
     linker = f"{nvcc} -shared {_command(arch.gencode)} $in {libraries} -ltvm_ffi --cudart=static -Xlinker=-s"
     objects = [f"objects/{source.with_suffix('.o')}" for source in sources]
     lines = [
@@ -97,7 +97,7 @@ def _build_image(project: Path, folders: Sequence[str], arch: Arch, toolchain: T
     _mirror(_SHARED / "include", work / "include")
     if toolchain.deep_gemm:  # alone, since its wheel has a CUTLASS of its own beside it
         _mirror(toolchain.deep_gemm, work / "third_party" / "deep_gemm")
-    sources = sorted(path.relative_to(work) for folder in folders for path in (work / folder).glob("*.cu"))
+    sources = sorted(path.relative_to(work) for folder in folders for path in work.glob(f"{folder}/*.cu"))
     (work / "build.ninja").write_text(_ninja_file(sources, arch, toolchain))
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     settings = {**os.environ, **{f"ATTN_{name}": value for name, value in _outside(toolchain).items()}}

@@ -36,7 +36,7 @@ def test_gradients_and_dropout_are_declined_with_that_reason():
 
 
 def test_the_tilings_are_the_kernels():
-    source = (Path(__file__).parents[2] / "csrc/mma/tiling.cuh").read_text()
+    source = (Path(__file__).parents[2] / "csrc/attention/sm80/tiling.cuh").read_text()
     shapes = [[int(x) for x in each.split(",")] for each in re.findall(r"Shape<([\d,\s]+)>", source)]
     assert [(dim, 16 * warps * tiles, keys) for dim, warps, tiles, keys, *_ in shapes] == [
         x[:3] for x in tiling.TILINGS

@@ -3,7 +3,7 @@
 
 #include <cuda_fp8.h>
 
-#include "attn/warp.cuh"
+#include "attn/common/warp.cuh"
 
 namespace attn::mla {
 

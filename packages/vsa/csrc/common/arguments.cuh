@@ -9,7 +9,7 @@
 #include <bit>
 #include <numeric>
 
-#include "attn/tensor_map.cuh"
+#include "attn/sm90/tensor_map.cuh"
 #include "params.cuh"
 
 namespace attn::vsa {

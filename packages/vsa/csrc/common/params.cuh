@@ -1,7 +1,7 @@
 // The parts of the kernels' parameters that all architectures share.
 #pragma once
 
-#include "attn/launch.cuh"
+#include "attn/common/launch.cuh"
 #include "tiling.cuh"
 
 namespace attn::vsa {

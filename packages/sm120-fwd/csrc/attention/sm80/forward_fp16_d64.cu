@@ -1,0 +1,6 @@
+#include "forward.cuh"
+
+namespace attn::fwd {
+template void launch_attention<cutlass::half_t, 0>(const Target&, int, const Params&, int);
+template void launch_attention<cutlass::half_t, 1>(const Target&, int, const Params&, int);
+}  // namespace attn::fwd

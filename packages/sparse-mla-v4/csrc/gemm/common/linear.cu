@@ -1,0 +1,59 @@
+// One FP8 GEMM.
+#include "gemm.cuh"
+
+namespace attn::v4 {
+namespace {
+
+struct Params {
+  Gemm gemm;
+  bool is_bounded;
+};
+
+// With few rows the time goes into reading the weight, which can begin while the previous kernel runs.
+template <class Tile>
+__device__ void prefetch_weight(const Gemm& p) {
+  const Corner corner = p.corner<Tile>(blockIdx.x);
+  if (const int step = threadIdx.x; step < min(p.steps, 1024 / Tile::kColumns)) {
+    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&p.weight, 64 * step, corner.group * p.columns + corner.column, 0);
+  }
+}
+
+template <class Tile, Scaling kScaling>
+__global__ void __launch_bounds__(Tile::kThreads, 1) v4_linear(const __grid_constant__ Params params) {
+  const Gemm& p = params.gemm;
+  const auto start = [&] {
+    if (Tile::kGroups == 1) prefetch_weight<Tile>(p);
+    // A later kernel that is let in early might take the SMs that a bounded launch leaves free.
+    if (!params.is_bounded) cudaTriggerProgrammaticLaunchCompletion();
+    cudaGridDependencySynchronize();
+  };
+  specialize_warps<Tile>(start, [&](auto& role) { role.template run<Tile, kScaling>(p, {}); });
+}
+
+// `tile_columns` is 0 for the large tile, which the flags need.
+void linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, Tensor out, OptionalTensor flags,
+            OptionalTensor counters, int rows_per_flag, int tile_columns, int band, int sms, bool is_bounded) {
+  const Target target(x);
+  const auto run = [&]<class Tile, Scaling kScaling>() {
+    Params params{Gemm::of<Tile>({x, x_scales}, {weight, weight_scales}, out, band), is_bounded};
+    params.gemm.readiness = {data<int>(flags), data<uint32_t>(counters), rows_per_flag};
+    const int blocks = std::min(sms, params.gemm.tiles);
+    launch<v4_linear<Tile, kScaling>, Tile::kThreads, sizeof(GemmMemory<Tile>), kChained>(target, blocks, params);
+  };
+  if (weight_scales.dtype().code != kDLFloat) {
+    tile_columns ? run.operator()<SmallTile<64>, Scaling::kByRow>() : run.operator()<LargeTile, Scaling::kByRow>();
+  } else if (tile_columns == 16) {
+    run.operator()<SmallTile<16>, Scaling::kByBlock>();
+  } else if (tile_columns == 64) {
+    run.operator()<SmallTile<64>, Scaling::kByBlock>();
+  } else if (tile_columns == 128) {
+    run.operator()<SmallTile<128>, Scaling::kByBlock>();
+  } else {
+    run.operator()<LargeTile, Scaling::kByBlock>();
+  }
+}
+
+}  // namespace
+}  // namespace attn::v4
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(linear, attn::v4::linear);

@@ -1,0 +1,116 @@
+// How the consumer warps of gemm/common/gemm.cuh multiply on SM90, through DeepGEMM's instruction wrappers.
+#pragma once
+
+#include <deep_gemm/mma/sm90.cuh>
+#include <deep_gemm/ptx/wgmma.cuh>
+
+#include "gemm/common/pipeline.cuh"
+#include "attn/common/accumulator_rows.cuh"
+
+namespace attn::v4 {
+
+template <class Memory>
+class Mainloop : public Role<Memory> {
+ public:
+  using Role<Memory>::Role;
+
+  __device__ static void prepare(Memory&) {}
+  __device__ static void finish(Memory&, int) {}
+
+ protected:
+  // The first of this warp's 16 rows in a wave.
+  template <class Tile>
+  __device__ int warp_row(int wave) const {
+    return first_row<Tile>(wave) + threadIdx.x % 128 / 32 * 16;
+  }
+
+  template <class Tile, Scaling kScaling, int kCount>
+  __device__ void mainloop(const Gemm& p, float (&total)[Tile::kWaves][kCount]) {
+    int step = 0;
+    if constexpr (kScaling == Scaling::kNone) {
+#pragma unroll 1
+      for (; step < p.steps; ++step) add_unscaled<Tile>(total);
+    } else {
+      // A lone warpgroup has nobody to hide its MMAs' latency behind.
+      constexpr int kAtOnce = Tile::kGroups > 1 ? 1 : Tile::kColumns > 16 ? 2 : 4;
+#pragma unroll 1
+      for (; step + kAtOnce <= p.steps; step += kAtOnce) add_scaled<Tile, kScaling, kAtOnce>(total);
+#pragma unroll 1
+      for (; kAtOnce > 1 && step < p.steps; ++step) add_scaled<Tile, kScaling, 1>(total);
+    }
+  }
+
+  template <Scaling, int kCount>
+  __device__ void fetch(float (&)[kCount], int) const {}
+
+ private:
+  template <class Tile>
+  __device__ int first_row(int wave) const {
+    return (group_ * Tile::kWaves + wave) * 64;
+  }
+
+  // Waits for the next step.
+  __device__ uint32_t next_stage() {
+    const uint32_t stage = this->stage_;
+    this->shared_.filled[stage].wait(this->lap_);
+    this->advance();
+    return stage;
+  }
+
+  template <class Tile, class Instruction, int kCount>
+  __device__ void issue(float (&sum)[kCount], uint32_t stage, int wave, bool accumulate) {
+    const uint64_t x = wgmma::advance(this->shared_.x[stage].channels(0), 128 * first_row<Tile>(wave));
+    const auto& weight = this->shared_.template weight_of<Tile>(stage);
+    wgmma::pin(sum);
+    deep_gemm::ptx::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Instruction::wgmma(wgmma::advance(x, 32 * i), weight.channels(i), sum, accumulate || i > 0);
+    }
+    deep_gemm::ptx::warpgroup_commit_batch();
+  }
+
+  template <class Tile, int kCount>
+  __device__ void add_unscaled(float (&total)[Tile::kWaves][kCount]) {
+    using Instruction = typename deep_gemm::mma::sm90::BF16MMASelector<Tile::kColumns>::type;
+    const uint32_t stage = next_stage();
+#pragma unroll
+    for (int wave = 0; wave < Tile::kWaves; ++wave) issue<Tile, Instruction>(total[wave], stage, wave, true);
+    deep_gemm::ptx::warpgroup_wait<0>();
+#pragma unroll
+    for (auto& sum : total) wgmma::pin(sum);
+    this->shared_.free[stage].arrive();
+  }
+
+  template <class Tile, Scaling kScaling, int kSteps, int kCount>
+  __device__ void add_scaled(float (&total)[Tile::kWaves][kCount]) {
+    using Instruction = typename deep_gemm::mma::sm90::FP8MMASelector<Tile::kColumns>::type;
+    constexpr bool kByRow = kScaling == Scaling::kByRow;
+    Memory& shared = this->shared_;
+    uint32_t stages[kSteps];
+#pragma unroll
+    for (uint32_t& stage : stages) stage = next_stage();
+#pragma unroll
+    for (int wave = 0; wave < Tile::kWaves; ++wave) {
+      float sums[kSteps][kCount], of_row[kSteps][2];
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        issue<Tile, Instruction>(sums[i], stages[i], wave, false);
+        const float* scales = shared.row_scales[stages[i]] + first_row<Tile>(wave);
+        of_row[i][0] = scales[accumulator_row(0)], of_row[i][1] = scales[accumulator_row(1)];
+      }
+      deep_gemm::ptx::warpgroup_wait<0>();
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        wgmma::pin(sums[i]);
+        if (!kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
+        promote<kByRow>(total[wave], sums[i], of_row[i], shared.column_scales[stages[i]]);
+        if (kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
+      }
+    }
+  }
+
+  uint32_t group_ = uniform(threadIdx.x / 128);
+};
+
+}  // namespace attn::v4

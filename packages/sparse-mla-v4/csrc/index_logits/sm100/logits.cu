@@ -1,0 +1,187 @@
+// The indexer's logits, SM100 and SM103. index_logits/common/params.cuh says what an item is.
+//
+// 128 keys are the M axis and heads the N axis. Each warpgroup has queries and columns of its own, and all read the
+// same tiles. While one waits for its MMA, the others sum. The first warpgroup also loads. MXFP4 is multiplied as
+// it is, with the scales of both operands in tensor memory.
+//
+//   Barrier    Signalled by                Meaning
+//   q_ready    TMA                         the item's queries are in shared memory
+//   filled[s]  TMA and the scales' copies  stage s holds a tile
+//   free[s]    every thread                it has been read
+//   summed[g]  commit                      warpgroup g's MMA is complete
+#include <cuda/ptx>
+
+#include "index_logits/common/params.cuh"
+#include "attn/sm80/async_copy.cuh"
+#include "attn/sm90/panel.cuh"
+#include "attn/sm100/tcgen05.cuh"
+
+namespace attn::v4 {
+namespace {
+
+constexpr int kTileKeys = 2 * kBoxKeys;
+// A warpgroup's columns.
+constexpr uint32_t kKeyScales = 128, kQueryScales = kKeyScales + 4, kGroupColumns = 160;
+
+template <int kGroups, int kQueries>
+struct Memory {
+  // A stage is refilled kStages - kAhead tiles after its use, so that warpgroups can drift apart.
+  // No more CTAs fit into an SM than its tensor memory has room for.
+  static constexpr uint32_t kStages = kGroups == 1 ? 5 : 10, kAhead = kGroups == 1 ? 4 : 7;
+  static constexpr int kColumns = kGroups == 1 ? 256 : 512;
+
+  Panel<kQueries * kHeads> q[kGroups];
+  Panel<kBoxKeys> keys[kStages][2];
+  uint32_t scales[kStages][kTileKeys], tensor_memory;
+  Barrier q_ready, filled[kStages], free[kStages], summed[kGroups];
+};
+
+template <int kGroups, int kQueries, bool kIsMxfp4>
+class Scorer {
+  using Shared = Memory<kGroups, kQueries>;
+  static constexpr int kAhead = Shared::kAhead;
+
+ public:
+  __device__ Scorer(const LogitsParams& params, Shared& shared)
+      : p_(params), shared_(shared), warp_(uniform(threadIdx.x / 32)),
+        columns_(shared.tensor_memory + group() * kGroupColumns) {}
+
+  __device__ void run() {
+    uint32_t turn = 0;
+    for (uint32_t number = blockIdx.x; number < p_.items; number += gridDim.x) {
+      const auto [request, first_row, rows, first, last] = p_.item<kGroups * kQueries, kTileKeys>(number);
+      if (first == last) continue;
+
+      __syncthreads();  // no MMA reads the last item's queries any more
+      load_queries(first_row, rows);
+      for (int tile = first; tile < min(first + kAhead, last); ++tile) load(request, tile, tiles_ + tile - first);
+      queries_.take(p_, first_row, rows, group() * kQueries);
+      shared_.q_ready.wait(turn++ % 2);
+      for (int tile = first; tile < last; ++tile, ++tiles_) {
+        if (tile + kAhead < last) load(request, tile + kAhead, tiles_ + kAhead);
+        score(tile);
+      }
+    }
+  }
+
+ private:
+  __device__ uint32_t group() const { return kGroups > 1 ? warp_ / 4 : 0; }
+
+  __device__ void load_queries(int first_row, int rows) {
+    if (warp_ == 0 && cute::elect_one_sync()) {
+      shared_.q_ready.arrive_expecting(sizeof(shared_.q));
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) load_box(p_.q_map, shared_.q_ready, &shared_.q[i], 0, first_row + i * kQueries);
+    }
+    __syncwarp();
+    if constexpr (kIsMxfp4) {
+      const auto words = [&](int query) {
+        return p_.q_scales + int64_t{first_row + min(int(group()) * kQueries + query, rows - 1)} * kHeads + lane_id();
+      };
+      const uint32_t *one = words(0), *other = words(kQueries - 1);
+      tcgen05::store(columns_ + tcgen05::own_lanes() + kQueryScales, {one[0], one[32], other[0], other[32]});
+    }
+  }
+
+  // `count` tiles have come before this one, of all items. A page that is out of range arrives as zeros.
+  __device__ void load(int request, int tile, uint32_t count) {
+    if (group() > 0) return;
+    const uint32_t stage = count % Shared::kStages, half = warp_ / 2, box = 2 * tile + half;
+    const auto [page, first] = box * kBoxKeys < p_.keys ? p_.find(request, box) : int2{-1, 0};
+    const uint32_t row = first + threadIdx.x % kBoxKeys;
+    const bool is_there = p_.exists(page, row);
+    shared_.free[stage].wait(~(count / Shared::kStages) & 1);
+    const float* scale = p_.scales + (is_there ? page * p_.scale_stride + row : 0);
+    copy_async<4>(&shared_.scales[stage][threadIdx.x], scale, is_there);
+    shared_.filled[stage].arrive_after_copies();
+    if (warp_ % 2 == 0 && cute::elect_one_sync()) {
+      shared_.filled[stage].arrive_expecting(sizeof(Panel<kBoxKeys>));
+      load_box(p_.codes_map, shared_.filled[stage], &shared_.keys[stage][half], first, page);
+    }
+    __syncwarp();
+  }
+
+  __device__ void multiply(uint32_t stage) {
+    const uint64_t keys = tcgen05::descriptor(shared_.keys[stage]), heads = tcgen05::descriptor(&shared_.q[group()]);
+#pragma unroll
+    for (int step = 0; step < (kIsMxfp4 ? 2 : 4); ++step) {
+      const uint64_t a = wgmma::advance(keys, 32 * step), b = wgmma::advance(heads, 32 * step);
+      if constexpr (kIsMxfp4) {
+        tcgen05::mma_mxfp4<kQueries * kHeads>(columns_, a, b, columns_ + kKeyScales, columns_ + kQueryScales, step,
+                                                   step > 0);
+      } else {
+        tcgen05::mma<cutlass::float_e4m3_t, kTileKeys, kQueries * kHeads>(columns_, a, b, step > 0);
+      }
+    }
+    tcgen05::commit(shared_.summed[group()]);
+  }
+
+  __device__ void score(int tile) {
+    const uint32_t stage = tiles_ % Shared::kStages, own = columns_ + tcgen05::own_lanes();
+    const uint32_t key = warp_ % 4 * 32 + lane_id() / 4 + lane_id() % 2 * 8, *words = shared_.scales[stage];
+    shared_.filled[stage].wait(tiles_ / Shared::kStages % 2);
+    float scales[2] = {1, 1};
+    if constexpr (kIsMxfp4) {
+      words += lane_id();
+      tcgen05::store(own + kKeyScales, {words[0], words[32], words[64], words[96]});
+      tcgen05::land_stores();
+    } else {
+      scales[0] = __uint_as_float(words[key]), scales[1] = __uint_as_float(words[key + 16]);
+    }
+    tcgen05::sync(1 + group(), 128);  // and the last sums have been loaded
+    if (warp_ % 4 == 0 && cute::elect_one_sync()) multiply(stage);
+    __syncwarp();
+    tcgen05::wait(shared_.summed[group()], tiles_ % 2);
+    shared_.free[stage].arrive();
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      float x[kQueries * kHeads / 2];
+      tcgen05::load_fragment(own + (16 * half << 16), x);
+      queries_.store(x, half ? scales[1] : scales[0], tile * kTileKeys + key + 16 * half);
+    }
+  }
+
+  const LogitsParams& p_;
+  Shared& shared_;
+  uint32_t warp_, columns_, tiles_ = 0;  // scored so far, of all items
+  Queries<kQueries> queries_;
+};
+
+template <int kGroups, int kQueries, bool kIsMxfp4>
+__global__ void __launch_bounds__(128 * kGroups, 1) index_logits(const __grid_constant__ LogitsParams p) {
+  using Shared = Memory<kGroups, kQueries>;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  const uint32_t thread = threadIdx.x;
+  if (thread < 32) tcgen05::allocate<Shared::kColumns>(shared.tensor_memory);
+  if (thread < Shared::kStages) shared.filled[thread].init(kTileKeys + 2), shared.free[thread].init(128 * kGroups);
+  if (thread < kGroups) shared.summed[thread].init(1);
+  if (thread == 0) shared.q_ready.init(1);
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  tcgen05::sync(0, 128 * kGroups);
+  // No later kernel is let in early: it might take the SMs that a bounded launch leaves free.
+  cudaGridDependencySynchronize();
+  Scorer<kGroups, kQueries, kIsMxfp4>(p, shared).run();
+  tcgen05::sync(0, 128 * kGroups);
+  if (thread < 32) tcgen05::free<Shared::kColumns>(shared.tensor_memory);
+}
+
+template <int kGroups, int kQueries>
+void launch_blocks(const Target& target, int blocks, const LogitsParams& params) {
+  constexpr int kThreads = 128 * kGroups, kBytes = sizeof(Memory<kGroups, kQueries>);
+  if (params.q_scales) {
+    launch<index_logits<kGroups, kQueries, true>, kThreads, kBytes, kChained>(target, blocks, params);
+  } else {
+    launch<index_logits<kGroups, kQueries, false>, kThreads, kBytes, kChained>(target, blocks, params);
+  }
+}
+
+}  // namespace
+
+void launch_logits(const Target& target, int blocks, int block, const LogitsParams& params) {
+  (block == 1 ? launch_blocks<1, 1> : block == 2 ? launch_blocks<1, 2> : launch_blocks<3, 2>)(target, blocks, params);
+}
+
+}  // namespace attn::v4
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(logits, attn::v4::logits);

@@ -1,0 +1,194 @@
+// The indexer's logits, SM90. index_logits/common/params.cuh says what an item is.
+//
+// Keys are the M axis and heads the N axis, so a thread sums over heads in its own registers. Each warpgroup has
+// queries of its own, and all read the same tiles. While one sums, the others keep the tensor cores busy.
+// There is no room for a producer's registers, so the first two warps also load. MXFP4 rows are widened to e4m3 on
+// their way to shared memory, by the warpgroups in turn.
+//
+//   Barrier    Signalled by                                      Meaning
+//   q_ready    TMA                                               the item's queries are in shared memory
+//   filled[s]  TMA and the scales' copies, or a whole warpgroup  stage s holds a tile
+//   free[s]    every thread                                      it has been read
+#include <cuda/ptx>
+
+#include "index_logits/common/params.cuh"
+#include "common/codes.cuh"
+#include "attn/sm80/async_copy.cuh"
+#include "attn/sm90/panel.cuh"
+
+namespace attn::v4 {
+namespace {
+
+constexpr int kTileKeys = kBoxKeys, kPrefetched = 3;
+
+template <int kGroups, int kQueries>
+struct Memory {
+  // A stage is refilled kStages - kAhead tiles after its use, so that warpgroups can drift apart.
+  static constexpr uint32_t kStages = kGroups == 1 ? 4 : 16, kAhead = kGroups == 1 ? 3 : 10;
+
+  Panel<kQueries * kHeads> q[kGroups];
+  Panel<kTileKeys> keys[kStages];
+  float scales[kStages][kTileKeys], q_scales[kGroups][kQueries * kHeads];
+  Barrier q_ready, filled[kStages], free[kStages];
+};
+
+// Half of an MXFP4 row. Two neighbouring threads take a row.
+struct HalfRow {
+  uint4 blocks[2];
+  uint32_t scales;
+
+  __device__ static HalfRow load(const uint8_t* codes, const void* scales) {
+    const uint4* source = reinterpret_cast<const uint4*>(codes) + threadIdx.x % 2 * 2;
+    return {{source[0], source[1]}, *static_cast<const uint32_t*>(scales)};
+  }
+
+  template <int kRows>
+  __device__ void widen(Panel<kRows>& panel, float* row_scales, int row) const {
+    const uint32_t exponent = Widener::common_exponent(scales);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int block = threadIdx.x % 2 * 2 + i;
+      const Widener widener(int(scales >> 8 * block & 255) - int(exponent));
+      *panel.chunk(row, 2 * block) = widener(blocks[i].x, blocks[i].y);
+      *panel.chunk(row, 2 * block + 1) = widener(blocks[i].z, blocks[i].w);
+    }
+    if (threadIdx.x % 2 == 0) row_scales[row] = scale_of(exponent);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+};
+
+template <int kGroups, int kQueries, bool kIsMxfp4>
+class Scorer {
+  using Shared = Memory<kGroups, kQueries>;
+  static constexpr int kBlock = kGroups * kQueries, kAhead = kIsMxfp4 && kGroups == 1 ? 1 : Shared::kAhead;
+
+ public:
+  __device__ Scorer(const LogitsParams& params, Shared& shared)
+      : p_(params), shared_(shared), warp_(uniform(threadIdx.x / 32)) {}
+
+  __device__ void run() {
+    uint32_t turn = 0;
+    for (uint32_t number = blockIdx.x; number < p_.items; number += gridDim.x) {
+      const auto [request, first_row, rows, first, last] = p_.item<kBlock, kTileKeys>(number);
+      if (first == last) continue;
+
+      __syncthreads();  // no MMA reads the last item's queries any more
+      load_queries(first_row, rows);
+      for (int tile = first; tile < min(first + kAhead, last); ++tile) load(request, tile, tiles_ + tile - first, last);
+      if (kIsMxfp4) __syncthreads();
+      const int group = warp_ / 4;
+      queries_.template take<kIsMxfp4>(p_, first_row, rows, group * kQueries, shared_.q_scales[group]);
+      if (!kIsMxfp4) shared_.q_ready.wait(turn++ % 2);
+      for (int tile = first; tile < last; ++tile, ++tiles_) {
+        if (tile + kAhead < last) load(request, tile + kAhead, tiles_ + kAhead, last);
+        score(tile);
+      }
+    }
+  }
+
+ private:
+  __device__ void load_queries(int first_row, int rows) {
+    if constexpr (kIsMxfp4) {
+      const int group = warp_ / 4, head = threadIdx.x % 128 / 2;
+#pragma unroll
+      for (int query = 0; query < kQueries; ++query) {
+        const int64_t row = int64_t{first_row + min(group * kQueries + query, rows - 1)} * kHeads + head;
+        HalfRow::load(p_.q + row * kIndexDim / 2, p_.q_scales + row)
+            .widen(shared_.q[group], shared_.q_scales[group], query * kHeads + head);
+      }
+    } else if (warp_ == 0 && cute::elect_one_sync()) {
+      shared_.q_ready.arrive_expecting(sizeof(shared_.q));
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) load_box(p_.q_map, shared_.q_ready, &shared_.q[i], 0, first_row + i * kQueries);
+    }
+  }
+
+  // `count` tiles have come before this one, of all items. A page that is out of range arrives as zeros.
+  __device__ void load(int request, int tile, uint32_t count, int last) {
+    if (kIsMxfp4 ? count % kGroups != warp_ / 4 : warp_ >= 2) return;
+    const auto [page, first] = p_.find(request, tile);
+    const uint32_t stage = count % Shared::kStages, key = kIsMxfp4 ? threadIdx.x % 128 / 2 : threadIdx.x;
+    const bool is_there = p_.exists(page, first + key);
+    const float* scale = p_.scales + (is_there ? page * p_.scale_stride + first + key : 0);
+    if constexpr (kIsMxfp4) {
+      const HalfRow half = is_there ? HalfRow::load(p_.codes.at(page, first + key), scale) : HalfRow{};
+      if (kGroups == 1 && tile + kPrefetched < last) prefetch_tile(request, tile + kPrefetched, key);
+      shared_.free[stage].wait(~(count / Shared::kStages) & 1);
+      half.widen(shared_.keys[stage], shared_.scales[stage], key);
+      shared_.filled[stage].arrive();
+    } else {
+      shared_.free[stage].wait(~(count / Shared::kStages) & 1);
+      copy_async<4>(&shared_.scales[stage][key], scale, is_there);
+      shared_.filled[stage].arrive_after_copies();
+      if (warp_ == 0 && cute::elect_one_sync()) {
+        shared_.filled[stage].arrive_expecting(sizeof(shared_.keys[0]));
+        load_box(p_.codes_map, shared_.filled[stage], &shared_.keys[stage], first, page);
+      }
+    }
+    __syncwarp();
+  }
+
+  __device__ void prefetch_tile(int request, int tile, uint32_t key) const {
+    const auto [page, first] = p_.find(request, tile);
+    if (!p_.exists(page, first + key)) return;
+    const void *codes = p_.codes.at(page, first + key), *scale = p_.scales + page * p_.scale_stride + first + key;
+    prefetch(threadIdx.x % 2 ? scale : codes);
+  }
+
+  __device__ void score(int tile) {
+    const uint32_t stage = tiles_ % Shared::kStages, key = accumulator_row(lane_id() % 2);
+    shared_.filled[stage].wait(tiles_ / Shared::kStages % 2);
+    float x[kQueries * kHeads / 2];
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const uint64_t keys = shared_.keys[stage].channels(step), heads = shared_.q[warp_ / 4].channels(step);
+      wgmma::mma_ss<cutlass::float_e4m3_t>(x, keys, heads, step > 0);
+    }
+    cute::warpgroup_commit_batch();
+    const float scale = shared_.scales[stage][key];
+    cute::warpgroup_wait<0>();
+    wgmma::pin(x);
+    shared_.free[stage].arrive();
+    queries_.store(x, scale, tile * kTileKeys + key);
+  }
+
+  const LogitsParams& p_;
+  Shared& shared_;
+  uint32_t warp_, tiles_ = 0;  // scored so far, of all items
+  Queries<kQueries> queries_;
+};
+
+template <int kGroups, int kQueries, bool kIsMxfp4>
+__global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const __grid_constant__ LogitsParams p) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Memory<kGroups, kQueries>*>(memory);
+  if (const uint32_t i = threadIdx.x; i < shared.kStages)
+    shared.filled[i].init(kIsMxfp4 ? 128 : kTileKeys + 1), shared.free[i].init(128 * kGroups);
+  if (threadIdx.x == 0) shared.q_ready.init(1);
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  __syncthreads();
+  // No later kernel is let in early: it might take the SMs that a bounded launch leaves free.
+  cudaGridDependencySynchronize();
+  Scorer<kGroups, kQueries, kIsMxfp4>(p, shared).run();
+}
+
+template <int kGroups, int kQueries>
+void launch_blocks(const Target& target, int blocks, const LogitsParams& params) {
+  constexpr int kThreads = 128 * kGroups, kBytes = sizeof(Memory<kGroups, kQueries>);
+  if (params.q_scales) {
+    launch<index_logits<kGroups, kQueries, true>, kThreads, kBytes, kChained>(target, blocks, params);
+  } else {
+    launch<index_logits<kGroups, kQueries, false>, kThreads, kBytes, kChained>(target, blocks, params);
+  }
+}
+
+}  // namespace
+
+void launch_logits(const Target& target, int blocks, int block, const LogitsParams& params) {
+  (block == 1 ? launch_blocks<1, 1> : block == 2 ? launch_blocks<1, 2> : launch_blocks<4, 2>)(target, blocks, params);
+}
+
+}  // namespace attn::v4
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(logits, attn::v4::logits);

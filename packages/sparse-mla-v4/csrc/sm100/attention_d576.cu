@@ -1,5 +1,0 @@
-#include "attention.cuh"
-
-namespace attn::mla {
-template void launch_attention<576>(const Target&, int, const Params&);
-}

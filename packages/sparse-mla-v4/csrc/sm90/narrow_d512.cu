@@ -1,5 +1,0 @@
-#include "narrow.cuh"
-
-namespace attn::mla {
-template void launch_narrow<512>(const Target&, int, const Params&);
-}

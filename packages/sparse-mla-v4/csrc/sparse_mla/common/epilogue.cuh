@@ -1,0 +1,112 @@
+// Stores a warp's finished sums: 16 heads by some blocks of 128 channels, in the accumulator's layout.
+#pragma once
+
+#include "attn/common/accumulator_rows.cuh"
+#include "common/fp8.cuh"
+#include "results.cuh"
+#include "pipeline.cuh"
+
+namespace attn::mla {
+
+template <int kCount>
+struct Epilogue {
+  static constexpr int kBlocks = kCount / 64;
+
+  const Params& p;
+  const Item& item;
+  int first_head, first_channel;
+  float (&sum)[kCount];
+
+  __device__ void all(const Rotations& rotations) const {
+    if (p.partials.splits > 1) return partial();
+    if (p.results.out.data) bf16();
+    if (p.results.fp8_values.data) fp8(rotations);
+  }
+
+  __device__ void partial() const {
+    for_each_head([&](int half, int head, bool exists) {
+      if (!exists) return;
+      float* start = p.partials.out + p.part(item, head) * kValueDim + first_channel;
+      float2* pairs = reinterpret_cast<float2*>(start) + lane_id() % 4;
+#pragma unroll
+      for (int i = 2 * half; i < kCount; i += 4) pairs[i / 4 * 4] = {sum[i], sum[i + 1]};
+    });
+  }
+
+  __device__ void bf16() const {
+    for_each_head([&](int half, int head, bool exists) {
+      Bf16* destination = p.results.out.at(item.row, head) + first_channel;
+      for_each_run<Bf16>(
+          sum, half, [](float2 x, int) { return x; },
+          [&](int channel, uint4 words) {
+            if (exists) __stcs(reinterpret_cast<uint4*>(destination + channel), words);
+          });
+    });
+  }
+
+  // This turns the sums' rotary channels back, so it comes last.
+  __device__ void fp8(const Rotations& rotations) const {
+    if (first_channel + 2 * kCount == kValueDim && rotations.has_out) {
+      constexpr int kFirst = kCount - kRotaryDim / 2;
+#pragma unroll
+      for (int i = kFirst; i < kCount; i += 2) {
+        const float2 x = rotated<-1>({sum[i], sum[i + 1]}, rotations.out, (i - kFirst) / 4 * 4 + lane_id() % 4);
+        sum[i] = x.x, sum[i + 1] = x.y;
+      }
+    }
+    for_each_head([&](int half, int head, bool exists) {
+      uint8_t* codes = p.results.fp8_values.at(item.row, head) + first_channel;
+      uint8_t* exponents = reinterpret_cast<uint8_t*>(p.results.fp8_scales.at(item.row, head)) + first_channel / 128;
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const uint32_t exponent = quantise(sum + 64 * block + 2 * half, codes + 128 * block, exists);
+        if (exists && lane_id() % 4 == 0) exponents[block] = exponent;
+      }
+    });
+  }
+
+ private:
+  // Visits the thread's two heads, but for one that exists in no lane.
+  template <class Visit>
+  __device__ void for_each_head(Visit visit) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = first_head + 8 * half + lane_id() / 4;
+      if (first_head + 8 * half < item.end_head) visit(half, head, head < item.end_head);
+    }
+  }
+
+  // Quantises 128 channels of a head, whose pairs are four elements apart in x, and returns their exponent.
+  __device__ static uint32_t quantise(const float* x, uint8_t* codes, bool exists) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 64; i += 4) largest = fmaxf(largest, fmaxf(fabsf(x[i]), fabsf(x[i + 1])));
+    const uint32_t exponent = output_exponent(quad_max(largest));
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      uint32_t words[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float* y = x + 32 * run + 8 * j;
+        words[j] = to_e4m3(y[0], y[1], exponent) | to_e4m3(y[4], y[5], exponent) << 16;
+      }
+      // Word j now has pair j of the lane's first eight channels in its low half, and of the others in its high half.
+      quad_transpose(words);
+      const uint4 bytes{__byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
+                        __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
+      if (exists) __stcs(reinterpret_cast<uint4*>(codes) + 4 * run + lane_id() % 4, bytes);
+    }
+    return exponent;
+  }
+};
+
+__device__ inline void store_statistics(const Params& p, const Item& item, int head, float2 statistics) {
+  if (head >= item.end_head) return;
+  if (p.partials.splits > 1) {
+    p.partials.statistics[p.part(item, head)] = statistics;
+  } else {
+    store_statistics(p.results, item.row, head, statistics);
+  }
+}
+
+}  // namespace attn::mla

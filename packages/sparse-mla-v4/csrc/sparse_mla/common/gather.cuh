@@ -1,0 +1,153 @@
+// The warpgroup that decides what goes into each stage: an item's Q, and then at least one step of key tiles.
+#pragma once
+
+#include "signals.cuh"
+#include "stage_writer.cuh"
+
+namespace attn::mla {
+
+template <class Ring>
+class Gather {
+  static constexpr uint32_t kTogether = Ring::kStepStages, kStepRows = kTogether * kStageRows;
+
+  // A query's key tiles, in whole steps: those of the first pool, then those of the second.
+  struct Tiles {
+    int lengths[2];
+
+    __device__ int of_pool(int pool) const { return (uint32_t(lengths[pool]) + kStepRows - 1) / kStepRows * kTogether; }
+    __device__ int pool(int tile) const { return tile >= of_pool(0); }
+  };
+
+ public:
+  __device__ Gather(const Params& params, Ring& ring) : p_(params), ring_(ring), writer_(ring) {}
+
+  __device__ void run() {
+    for (uint32_t number = Ring::first_item(), turn = 0; number < p_.items; number += Ring::item_stride(), ++turn) {
+      const Item item = Ring::item(p_, number);
+      const bool has_query = await(item.row);
+      Tiles tiles{{uniform(p_.pools[0].length(item.row)), uniform(p_.pools[1].length(item.row))}};
+      const uint32_t total = has_query ? tiles.of_pool(0) + tiles.of_pool(1) : 0;
+      int share, longer;
+      p_.splits(share, longer, total / kTogether);
+      int tile = (item.split * share + min(item.split, longer)) * kTogether;
+      const int count = share + (item.split < longer), last = tile + max(count, 1) * int(kTogether) - 1;
+      if (count == 0) tiles = {};
+
+      // Loads return in order, so each is asked for before the copies that would hold it up.
+      int slot = slot_of(item.row, tiles, tile);
+      copy_query(item, ring_.rotations(turn));
+#pragma unroll 1
+      while (tile <= last) {
+        const Rows rows = locate(p_.pools[tiles.pool(tile + fresh_thread() % 32 / 8)], slot);
+        slot = slot_of(item.row, tiles, tile + kBatchTiles);
+        const uint32_t next = number + Ring::item_stride();
+        if (tile + kBatchTiles > last && next < p_.items) prefetch_indices(p_.item(next).row);
+#pragma unroll 1
+        for (int of_batch = 0; of_batch < kBatchTiles && tile <= last; ++of_batch, ++tile) {
+          copy_keys(rows, of_batch, p_.pools[tiles.pool(tile)].is_fp8, tile == last);
+        }
+      }
+    }
+    writer_.drain();
+  }
+
+ private:
+  // Whether both CTAs of a pair say yes. They must, or they would disagree on an item's steps.
+  __device__ bool both_say(bool is_yes) {
+    if constexpr (Ring::kCtas > 1) {
+      volatile uint32_t* vote = &ring_.votes[++questions_ % 2];
+      *static_cast<volatile uint32_t*>(__cluster_map_shared_rank(const_cast<uint32_t*>(vote), 1 - Ring::side())) =
+          2 * questions_ + is_yes;
+      while (*vote >> 1 != (questions_ & INT32_MAX)) __nanosleep(100);
+      return is_yes && *vote % 2;
+    }
+    return is_yes;
+  }
+
+  template <class Question>
+  __device__ bool ask_one_thread(Question question) {
+    if (fresh_thread() == 0) ring_.answer = both_say(question());
+    sync<NamedBarrier::kGather>();
+    const bool answer = ring_.answer;
+    sync<NamedBarrier::kGather>();
+    return answer;
+  }
+
+  // Whether the query became ready. Without it, an item selects nothing.
+  __device__ bool await(int row) {
+    if (!p_.signals.q_ready || row < p_.signals.ready_rows) return true;
+    if (ask_one_thread([&] { return is_ready(p_.signals, row); })) return true;
+    // The producer may in turn be waiting for earlier rows, so those must not be held up.
+    writer_.drain();
+    return ask_one_thread([&] { return await_query(p_.signals, row); });
+  }
+
+  // Brings a query's first 2048 indices into L2, for each pool.
+  __device__ void prefetch_indices(int row) const {
+    const int thread = fresh_thread(), position = thread % 64 * 32;
+    const Pool& pool = p_.pools[thread / 64];
+    const int* line = pool.indices + row * pool.index_stride + position;
+    if (position < pool.width) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+  }
+
+  // Each CTA of a pair needs both sides of its heads.
+  __device__ void copy_query(const Item& item, Rotations& rotations) {
+    const int head = item.first_head + fresh_thread() % 32 / 8 * kStageRows + row_of(fresh_thread());
+    const bool is_valid = head < item.end_head;
+    const Rows rows{.data = reinterpret_cast<const uint8_t*>(p_.q.at(item.row, is_valid ? head : 0)),
+                    .valid = __ballot_sync(kBarrierleWarp, is_valid)};
+#pragma unroll 1
+    for (int stage = 0; stage < (kTogether > 1 ? 2 * int(Ring::kCtas) : 1 + has_second_half(item)); ++stage) {
+      writer_.claim();
+      if (const uint32_t lane = fresh_thread(); stage == 0 && lane < 32) {
+        const bool is_output = lane >= 16;
+        const float* cos_sin = (is_output ? p_.results.rotation : p_.q_rotation).of(item.row);
+        const int first = lane % 16 * 4;
+        if (cos_sin) copy_async<16>((is_output ? rotations.out : rotations.q) + first, cos_sin + first, true);
+        if (first == 0) (is_output ? rotations.has_out : rotations.has_q) = cos_sin;
+      }
+      Ring::kCtas > 1 ? writer_.copy_bf16(rows, stage % 2, stage / 2) : writer_.copy_bf16(rows, stage);
+      writer_.commit(false);
+    }
+  }
+
+  // This lane's slot in the batch that starts at `first_tile`; -1 beyond the list.
+  __device__ int slot_of(int row, const Tiles& tiles, int first_tile) const {
+    const int thread = fresh_thread(), tile = first_tile + thread % 32 / 8;
+    const bool is_second = tiles.pool(tile);
+    const Pool& pool = p_.pools[is_second];
+    const uint32_t position = (tile - (is_second ? tiles.of_pool(0) : 0)) * kStageRows + row_of(thread);
+    const uint32_t length = is_second ? tiles.lengths[1] : tiles.lengths[0];
+    return position < length ? __ldca(pool.indices + row * pool.index_stride + position) : -1;
+  }
+
+  __device__ Rows locate(const Pool& pool, uint32_t slot) const {
+    const bool is_valid = slot < pool.slots;
+    int page, row;
+    pool.page_rows(page, row, is_valid ? slot : 0);
+    const uint8_t* start = is_valid ? pool.cache + page * pool.page_bytes : reinterpret_cast<const uint8_t*>(p_.q.data);
+    const uint8_t* data = start + row * pool.row_bytes;
+    const uint8_t* scales = Ring::kDim == 512 && is_valid ? start + pool.scales_offset + 8 * row : data + 512;
+    return {data, scales, __ballot_sync(kBarrierleWarp, is_valid)};
+  }
+
+  __device__ void copy_keys(const Rows& rows, int of_batch, bool is_fp8, bool is_last) {
+    TileInfo& info = ring_.infos[writer_.claim()];
+    const uint32_t thread = fresh_thread();
+    if (thread % 32 == 0) reinterpret_cast<uint8_t*>(&info.valid)[thread / 32] = rows.valid >> 8 * of_batch;
+    if (thread == 0) info.is_last = is_last;
+    if (is_fp8) {
+      writer_.copy_fp8(rows, of_batch);
+    } else {
+      writer_.copy_bf16(rows, of_batch);
+    }
+    writer_.commit(is_fp8);
+  }
+
+  const Params& p_;
+  Ring& ring_;
+  StageWriter<Ring> writer_;
+  uint32_t questions_ = 0;
+};
+
+}  // namespace attn::mla

@@ -1,0 +1,38 @@
+// Turns "the key blocks of each query block" into the tasks of the key-gradient kernel, on the device.
+#pragma once
+
+#include "common/arguments.cuh"
+
+namespace attn::vsa {
+
+struct InversionParams {
+  Lists lists;
+  int rows, kv_heads, heads_per_kv_head;  // a row is one batch's KV head
+  int q_blocks, k_blocks, k_tiles, tile_shift;
+  int lists_per_row;                // the dense ones aside
+  int segments, lists_per_segment;  // one CTA reads one segment of a row's lists
+  int multiprocessors;
+  int partial_sums;  // for which there is room
+  int* cursors;      // [rows, segments, key blocks]
+  Tasks tasks;
+};
+
+class Inversion {
+ public:
+  Inversion(const Lists& lists, const Tiling& queries, const Tiling& keys, int batch, int kv_heads,
+            int heads_per_kv_head, int head_dim, int multiprocessors);
+
+  int64_t bytes() const;
+  Tasks run(const Target& target, char* workspace) const;
+
+ private:
+  // Points the parameters into the workspace, and returns its end.
+  uintptr_t lay_out(InversionParams& params, uintptr_t workspace) const;
+
+  InversionParams params_;
+  int head_dim_;
+};
+
+Inversion inversion_of(const Tensor& q, const Tensor& k, const Layout& layout, const Lists& lists, int blocks);
+
+}  // namespace attn::vsa

@@ -1,0 +1,109 @@
+// The producer warp's two sources of work. Each takes one item at a time, and says which tiles stream past it.
+#pragma once
+
+#include "attn/common/warp.cuh"
+#include "params.cuh"
+
+namespace attn::vsa {
+
+struct Item {
+  int batch, head, tile;
+  int piece, pieces, first_partial;  // as in Task
+};
+
+struct Source {
+  int head;
+  int tile;  // -1: none
+};
+
+// A CTA's first number is its own, and a counter deals the later ones.
+__device__ inline int fetch_next(int* counter) { return gridDim.x + uniform(lane_id() == 0 ? atomicAdd(counter, 1) : 0); }
+
+// The tile at a position of a list of blocks, given the block there.
+__device__ inline int tile_at(const Tiling& tiling, uint32_t block, int position) {
+  const int tile = (block << tiling.tile_shift) + (position & ((1 << tiling.tile_shift) - 1));
+  return block < uint32_t(tiling.blocks()) && tile < tiling.tiles ? tile : -1;
+}
+
+template <class Schedule>
+class TileScheduler;
+
+template <>
+class TileScheduler<QuerySchedule> {
+ public:
+  __device__ TileScheduler(const Operands& operands, const QuerySchedule& schedule) : o_(operands), s_(schedule) {}
+
+  __device__ bool advance() {
+    number_ = number_ < 0 ? blockIdx.x : s_.next_item ? fetch_next(s_.next_item) : number_ + gridDim.x;
+    const int tiles = o_.resident_tiles.tiles, lead_items = s_.flat_heads * s_.lead_tiles;
+    if (number_ >= s_.flat_heads * tiles) return false;
+    const bool is_lead = number_ < lead_items;
+    const int number = is_lead ? number_ : number_ - lead_items;
+    const int per_head = is_lead ? s_.lead_tiles : tiles - s_.lead_tiles, flat_head = number / per_head;
+    item = {flat_head / o_.heads, flat_head % o_.heads, number % per_head + (is_lead ? 0 : s_.lead_tiles), 0, 1, 0};
+
+    const int block = item.tile >> o_.resident_tiles.tile_shift;
+    entries_ = is_lead ? nullptr : s_.lists.entries(item.batch, item.head, block);
+    const int count = is_lead ? o_.streamed_tiles.blocks() : max(0, s_.lists.count(item.batch, item.head, block));
+    positions = o_.resident_tiles.place(item.tile).shape.content() ? count << o_.streamed_tiles.tile_shift : 0;
+    return true;
+  }
+
+  __device__ Source locate(int position) const {
+    if (position >= positions) return {0, -1};
+    const int entry = position >> o_.streamed_tiles.tile_shift;
+    const int block = entries_ ? __ldg(entries_ + entry) : entry;
+    return {item.head / o_.heads_per_kv_head, tile_at(o_.streamed_tiles, block, position)};
+  }
+
+  Item item;
+  int positions;
+
+ private:
+  const Operands& o_;
+  const QuerySchedule& s_;
+  const int* entries_;
+  int number_ = -1;
+};
+
+template <>
+class TileScheduler<KeySchedule> {
+ public:
+  __device__ TileScheduler(const Operands& operands, const KeySchedule& schedule) : o_(operands), s_(schedule) {}
+
+  __device__ bool advance() {
+    const Tasks& tasks = s_.tasks;
+    const int heavy = tasks.counters->heavy, kv_heads = o_.heads / o_.heads_per_kv_head;
+    Task task;
+    do {
+      number_ = number_ < 0 ? blockIdx.x : fetch_next(&tasks.counters->next_task);
+      if (number_ - heavy >= tasks.regular_count) return false;
+      task = number_ < heavy ? tasks.heavy[number_] : tasks.regular[number_ - heavy];
+    } while (task.tile < 0);
+    item = {task.row / kv_heads, task.row % kv_heads, task.tile, task.piece, task.pieces, task.first_partial};
+    readers_ = tasks.readers + task.row * tasks.readers_per_row + task.readers_start, first_ = task.first;
+    positions = o_.resident_tiles.place(item.tile).shape.content() ? task.count << o_.streamed_tiles.tile_shift : 0;
+    return true;
+  }
+
+  __device__ Source locate(int position) const {
+    if (position >= positions) return {0, -1};
+    const int number = first_ + (position >> o_.streamed_tiles.tile_shift);
+    const int listed = number - o_.heads_per_kv_head * s_.dense_blocks;
+    const int reader = listed < 0 ? number : __ldg(readers_ + listed);
+    const int per_head = listed < 0 ? s_.dense_blocks : o_.streamed_tiles.blocks();
+    return {item.head * o_.heads_per_kv_head + reader / per_head,
+            tile_at(o_.streamed_tiles, reader % per_head, position)};
+  }
+
+  Item item;
+  int positions;
+
+ private:
+  const Operands& o_;
+  const KeySchedule& s_;
+  const int* readers_;
+  int first_, number_ = -1;
+};
+
+}  // namespace attn::vsa

@@ -1,0 +1,103 @@
+// The image's functions that launch the attention kernels.
+#include <numbers>
+
+#include "block_sparse/common/inversion.cuh"
+#include "params.cuh"
+
+namespace attn::vsa {
+namespace {
+
+// The fields of `attn_vsa._backends.cuda.sm90_scheduler.Schedule`.
+struct HostSchedule {
+  int items, lead_tiles, wide_items, tail_width, tail_start;
+};
+
+void describe_mainloop(Mainloop& mainloop, const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout,
+                    const Lists& lists, const OptionalTensor& block_lengths, double scale, int consumers, HostSchedule cut) {
+  mainloop.queries = layout.tiling(q.size(1));
+  mainloop.keys = layout.tiling(k.size(1), block_lengths);
+  layout.describe(mainloop.q, q, mainloop.queries);
+  layout.describe(mainloop.k, k, mainloop.keys);
+  layout.describe(mainloop.v, v, mainloop.keys);
+  mainloop.lists = lists;
+  const int lead_items_per_head = divide_up(cut.lead_tiles, consumers), rest = mainloop.queries.tiles - cut.lead_tiles;
+  mainloop.schedule = {.items = cut.items,
+                    .lead_tiles = cut.lead_tiles,
+                    .lead_items = int(q.size(0) * q.size(2) * lead_items_per_head),
+                    .wide_items = cut.wide_items,
+                    .tail_width = cut.tail_width,
+                    .tail_start = cut.tail_start,
+                    .lead_items_per_head = std::max(1, lead_items_per_head),
+                    .wide_items_per_head = divide_up(rest, consumers),
+                    .tail_items_per_head = divide_up(rest, cut.tail_width)};
+  mainloop.heads = int(q.size(2));
+  mainloop.heads_per_kv_head = int(q.size(2) / k.size(2));
+  mainloop.q_tiles = mainloop.queries.tiles;
+  mainloop.scale_log2 = float(scale * std::numbers::log2e);
+}
+
+void forward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
+             OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
+             Tensor out, OptionalTensor lse, OptionalTensor coarse, OptionalTensor gate, OptionalTensor fine,
+             OptionalTensor next_item, int blocks, int items, int lead_tiles, int wide_items, int tail_width,
+             int tail_start) {
+  const Target target(q);
+  ForwardParams params{.results = results_of(out, lse, coarse, gate, fine)};
+  describe_mainloop(params.mainloop, q, k, v, Layout(table, video, block_size), lists_of(indices, counts, dense_blocks),
+                 block_lengths, scale, kForwardConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
+  params.mainloop.next_item = data<int>(next_item);
+  with_types_of(q, [&]<class T, int kHeadDim>() { launch_forward<T, kHeadDim>(target, blocks, params); });
+}
+
+void query_gradient(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
+                    OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
+                    Tensor grad_out, Tensor statistics, Tensor grad_q, OptionalTensor grad_q_blocks,
+                    OptionalTensor next_item, int blocks, int items, int lead_tiles, int wide_items, int tail_width,
+                    int tail_start) {
+  const Target target(q);
+  const Layout layout(table, video, block_size);
+  QueryGradientParams params{.statistics = data<Statistics>(statistics),
+                             .grad_q = {by_token(grad_q), by_block(grad_q_blocks)},
+                             .scale = float(scale)};
+  describe_mainloop(params.mainloop, q, k, v, layout, lists_of(indices, counts, dense_blocks), block_lengths, scale,
+                 kQueryGradientConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
+  layout.describe(params.grad_out, grad_out, params.mainloop.queries);
+  params.mainloop.next_item = data<int>(next_item);
+  with_types_of(q, [&]<class T, int kHeadDim>() { launch_query_gradient<T, kHeadDim>(target, blocks, params); });
+}
+
+void key_gradients(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
+                   OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
+                   Tensor grad_out, Tensor statistics, Tensor grad_k, OptionalTensor grad_k_blocks, Tensor grad_v,
+                   OptionalTensor grad_v_blocks, Tensor workspace, int blocks) {
+  const Target target(q);
+  const Layout layout(table, video, block_size);
+  const Inversion inversion = inversion_of(q, k, layout, lists_of(indices, counts, dense_blocks), blocks);
+  const Tiling queries = layout.tiling(q.size(1));
+  const int group = q.size(2) / k.size(2);
+  KeyGradientParams params{.queries = queries,
+                           .keys = layout.tiling(k.size(1), block_lengths),
+                           .statistics = data<Statistics>(statistics),
+                           .tasks = inversion.run(target, data<char>(workspace)),
+                           .grad_k = {by_token(grad_k), by_block(grad_k_blocks)},
+                           .grad_v = {by_token(grad_v), by_block(grad_v_blocks)},
+                           .kv_heads = int(k.size(2)),
+                           .q_blocks = queries.blocks(),
+                           .dense_blocks = std::max(1, dense_blocks),
+                           .heads_per_kv_head = group,
+                           .dense_readers = group * dense_blocks,
+                           .scale = float(scale),
+                           .scale_log2 = float(scale * std::numbers::log2e)};
+  layout.describe(params.q, q, params.queries);
+  layout.describe(params.grad_out, grad_out, params.queries);
+  layout.describe(params.k, k, params.keys);
+  layout.describe(params.v, v, params.keys);
+  with_types_of(q, [&]<class T, int kHeadDim>() { launch_key_gradients<T, kHeadDim>(target, blocks, params); });
+}
+
+}  // namespace
+}  // namespace attn::vsa
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, attn::vsa::forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(query_gradient, attn::vsa::query_gradient);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(key_gradients, attn::vsa::key_gradients);

@@ -1,0 +1,69 @@
+// What the launchers hand to the attention kernels.
+#pragma once
+
+#include <cutlass/fast_math.h>
+
+#include "common/params.cuh"
+
+namespace attn::vsa {
+
+// Query tiles that a CTA computes at once, one for each consumer warpgroup.
+inline constexpr int kMostConsumers = 3, kForwardConsumers = 3, kQueryGradientConsumers = 2;
+
+// How the query tiles of all heads are cut into work items, none of which spans two heads. The lead
+// tiles of every head, whose lists are long, come first. The first `wide_items` after those have a
+// tile for every consumer; the others have `tail_width`, so that the last wave fills every SM.
+// `attn_vsa._backends.cuda.sm90_scheduler` chooses the numbers.
+struct Schedule {
+  int items;
+  int lead_tiles, lead_items;
+  int wide_items;
+  int tail_width;
+  int tail_start;  // the first narrow item's number, had all but the lead tiles been cut at `tail_width`
+  cutlass::FastDivmod lead_items_per_head, wide_items_per_head, tail_items_per_head;
+};
+
+// Query tiles stay put while the key tiles that they list stream past.
+struct Mainloop {
+  TileMaps q, k, v;
+  Tiling queries, keys;
+  Lists lists;
+  Schedule schedule;
+  int* next_item;  // a zeroed counter that deals items to idle CTAs; null: round robin
+  cutlass::FastDivmod heads, heads_per_kv_head, q_tiles;
+  float scale_log2;  // softmax scale times log2(e)
+};
+
+struct ForwardParams {
+  Mainloop mainloop;
+  Results results;
+};
+
+struct QueryGradientParams {
+  Mainloop mainloop;
+  TileMaps grad_out;
+  const Statistics* statistics;  // [B, H, query tiles]
+  Gradient grad_q;
+  float scale;
+};
+
+struct KeyGradientParams {
+  TileMaps q, k, v, grad_out;
+  Tiling queries, keys;
+  const Statistics* statistics;
+  Tasks tasks;
+  Gradient grad_k, grad_v;
+  cutlass::FastDivmod kv_heads, q_blocks, dense_blocks;
+  int heads_per_kv_head;
+  int dense_readers;  // of every key block
+  float scale, scale_log2;
+};
+
+template <class T, int kHeadDim>
+void launch_forward(const Target& target, int blocks, const ForwardParams& params);
+template <class T, int kHeadDim>
+void launch_query_gradient(const Target& target, int blocks, const QueryGradientParams& params);
+template <class T, int kHeadDim>
+void launch_key_gradients(const Target& target, int blocks, const KeyGradientParams& params);
+
+}  // namespace attn::vsa
