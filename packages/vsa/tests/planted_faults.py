@@ -13,8 +13,16 @@ FAULTS = {
     "no-wait-for-sums": (_OURS + "mainloop.cuh", "wait(shared_.sums_ready, parity);", ""),
     "no-wait-for-stores": (_SHARED, "tcgen05.wait::st.sync.aligned;", ""),
     "no-wait-for-loads": (_SHARED, "[%32]; tcgen05.wait::ld.sync.aligned;", "[%32];"),
-    "too-many-arrivals": (_OURS + "mainloop.cuh", " weights_ready.init(kConsumerThreads)", " weights_ready.init(kThreads)"),
-    "too-few-arrivals": (_OURS + "mainloop.cuh", "grad_scores_ready.init(kConsumerThreads)", "grad_scores_ready.init(128)"),
+    "too-many-arrivals": (
+        _OURS + "mainloop.cuh",
+        " weights_ready.init(kConsumerThreads)",
+        " weights_ready.init(kThreads)",
+    ),
+    "too-few-arrivals": (
+        _OURS + "mainloop.cuh",
+        "grad_scores_ready.init(kConsumerThreads)",
+        "grad_scores_ready.init(128)",
+    ),
     "wrong-descriptor": (_OURS + "mainloop.cuh", "kTile * 2 * kPanel);", "kTile * kPanel);"),
     "wrong-column": (_OURS + "mainloop.cuh", "step / 2 * 32 + step % 2 * 8", "step * 8"),
     "too-few-columns": (_OURS + "backward.cuh", "kColumns = 512", "kColumns = 256"),

@@ -12,5 +12,4 @@ def _race(shape: Shape, device: torch.device) -> Race:
     return Workload(shape, device).race(with_choice=True)
 
 
-def select(device: torch.device) -> Suite:
-    return Suite(races=[partial(_race, shape, device) for shape in STANDARD])
+select = partial(Suite.of, _race, [(shape,) for shape in STANDARD])

@@ -86,13 +86,11 @@ def _dense_race(
 
 
 def dense(device: torch.device) -> Suite:
-    return Suite(
-        races=[partial(_dense_race, *cell, device, False) for cell in _CELLS], notes=["FA2 is PyTorch's flash backend."]
-    )
+    return Suite.of(partial(_dense_race, is_padded=False), _CELLS, device, "FA2 is PyTorch's flash backend.")
 
 
 def padded(device: torch.device) -> Suite:
-    return Suite(races=[partial(_dense_race, *cell, device, True) for cell in _CELLS], notes=["FA2 is not padded."])
+    return Suite.of(partial(_dense_race, is_padded=True), _CELLS, device, "FA2 is not padded.")
 
 
 def _mask_race(is_window: bool, builds: bool, device: torch.device) -> Race:
@@ -128,10 +126,7 @@ def _mask_race(is_window: bool, builds: bool, device: torch.device) -> Race:
     return workload.race(label, contenders, cells, **our_mask())
 
 
-def masked(device: torch.device) -> Suite:
-    return Suite(
-        races=[partial(_mask_race, window, builds, device) for builds in (False, True) for window in (False, True)]
-    )
+masked = partial(Suite.of, _mask_race, [(window, builds) for builds in (False, True) for window in (False, True)])
 
 
 def _step_race(device: torch.device) -> Race:

@@ -11,7 +11,7 @@ from attn_core import attention, explain, masks
 from attn_core.masks import Mask
 from attn_core.plugin import checks, default_device
 from attn_core.plugin.bench import duration, median_seconds
-from attn_core.plugin.cli import path_option, say
+from attn_core.plugin.cli import path_option, report
 from attn_sm120_fwd._backends.mma import plan, tiling
 
 EMPTY, PARTIAL, FULL = range(3)
@@ -77,10 +77,12 @@ def demo(
     _draw(out / "masks.png", cells, classes)
 
     empty, partial, full = (int((classes == kind).sum()) for kind in (EMPTY, PARTIAL, FULL))
-    say(f"Attention under the mask {mask!r}, over {tokens} random tokens", "bold")
-    say(f"  cells    {cells.float().mean():.0%} are visible")
-    say(f"  tiles    {empty} empty, {partial} partial, {full} full")
-    say(f"  backend  {selected}")
-    say(f"  time     {duration(seconds)}")
-    say(f"  error    {error:.2%} against the reference in fp32 (relative L2)")
-    say(f"Wrote {out / 'masks.png'}")
+    report(
+        f"Attention under the mask {mask!r}, over {tokens} random tokens",
+        cells=f"{cells.float().mean():.0%} are visible",
+        tiles=f"{empty} empty, {partial} partial, {full} full",
+        backend=selected,
+        time=duration(seconds),
+        error=f"{error:.2%} against the reference in fp32 (relative L2)",
+        picture=out / "masks.png",
+    )

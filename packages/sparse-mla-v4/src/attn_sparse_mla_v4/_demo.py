@@ -3,13 +3,12 @@
 from dataclasses import replace
 from typing import Annotated
 
-import torch
 import typer
 
 from attn_core import explain
 from attn_core.plugin import default_device
 from attn_core.plugin.bench import duration, median_seconds
-from attn_core.plugin.cli import say
+from attn_core.plugin.cli import name_of, report
 from attn_sparse_mla_v4 import V4Config
 from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
 from attn_sparse_mla_v4._bench.workloads import WINDOW, Shape, Workload
@@ -33,13 +32,14 @@ def demo(
     seconds = median_seconds(timed, device, rounds=9, replays=selected != "reference")["step"]
     megabytes = sum(pool.cache.numel() for pool in workload.pools) / 1e6
 
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    say("Sparse MLA decode on random caches", "bold")
-    say(f"  input    {requests} requests of {context} tokens, {heads} heads; {megabytes:.1f} MB of FP8 cache")
-    say(f"  rows     each query sees a window of {WINDOW}, and {workload.shape.topk} of {entries} entries")
-    say(f"  backend  {selected}, on {where}{' (plain PyTorch, not built for speed)' * (selected == 'reference')}")
-    say(f"  time     {duration(seconds)}")
-    say(f"  error    {error:.2%} against the reference in fp32 (relative L2)")
+    report(
+        "Sparse MLA decode on random caches",
+        input=f"{requests} requests of {context} tokens, {heads} heads; {megabytes:.1f} MB of FP8 cache",
+        rows=f"each query sees a window of {WINDOW}, and {workload.shape.topk} of {entries} entries",
+        backend=f"{selected}, on {name_of(device)}{' (plain PyTorch, not built for speed)' * (selected == 'reference')}",
+        time=duration(seconds),
+        error=f"{error:.2%} against the reference in fp32 (relative L2)",
+    )
 
 
 def layer_demo(
@@ -56,9 +56,10 @@ def layer_demo(
     error = workload.error(workload.run(), workload.selection())
     seconds = median_seconds({"step": workload.run}, device, rounds=3, replays=False)["step"]
 
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    say(f"A CSA layer of {model}, with random weights", "bold")
-    say(f"  input    a prefill of {prefill} tokens, and {requests} decode steps after {context}")
-    say(f"  stages   {len(kernels)} calls on {where}, {on_reference} of them on the reference in plain PyTorch")
-    say(f"  time     {duration(seconds)}, without a CUDA graph")
-    say(f"  error    {error:.2%} against the reference on the same selection (relative L2)")
+    report(
+        f"A CSA layer of {model}, with random weights",
+        input=f"a prefill of {prefill} tokens, and {requests} decode steps after {context}",
+        stages=f"{len(kernels)} calls on {name_of(device)}, {on_reference} of them on the reference in plain PyTorch",
+        time=f"{duration(seconds)}, without a CUDA graph",
+        error=f"{error:.2%} against the reference on the same selection (relative L2)",
+    )

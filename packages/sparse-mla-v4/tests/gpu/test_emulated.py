@@ -60,7 +60,9 @@ def test_the_other_stages(case):
 @pytest.mark.parametrize(("backend", "cut"), [("mla.sm100", "chosen"), ("mla.sm100", "widest"), ("v4.sm100", "chosen")])
 def test_under_compute_sanitizer(backend, cut):
     built("v4-immediate")
-    sanitize("memcheck", "sparse_mla_|index_logits|v4_", Path(__file__).parents[1] / "launch_scenarios.py", backend, cut)
+    sanitize(
+        "memcheck", "sparse_mla_|index_logits|v4_", Path(__file__).parents[1] / "launch_scenarios.py", backend, cut
+    )
 
 
 def test_the_benchmark_takes_it_once_verified():

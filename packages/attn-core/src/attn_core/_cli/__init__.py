@@ -1,1 +1,0 @@
-"""The `attn` command."""

@@ -7,8 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_core._cli import bench_report
-from attn_core._cli import report as joined
+from attn_core._cli import bench_report, report
 from attn_core._cli.bench_report import SuiteResult
 from attn_core._cli.output import progress, show_table
 from attn_core._dispatch import devices
@@ -36,7 +35,7 @@ def _run_suite(command: Command, device: torch.device, rounds: int) -> SuiteResu
 
 def bench(
     suites: Annotated[list[str] | None, typer.Argument(help="By default all; --list names them.")] = None,
-    out: Annotated[Path, path_option(help="Folder for the results and bench_report.md.")] = joined.FOLDER,
+    out: Annotated[Path, path_option(help="Folder for the results and report.md.")] = report.FOLDER,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")] = 21,
     only_list: Annotated[bool, typer.Option("--list", help="Name the suites and stop.")] = False,
 ) -> None:
@@ -63,11 +62,11 @@ def bench(
     if not any(result.rows for result in results):
         raise ValueError("none of these suites can run on this machine")
 
-    facts = joined.facts()
+    facts = report.facts()
     bench_report.write_markdown(out / "bench.md", facts, results)
     bench_report.write_json(out / "bench.json", facts, results)
     bench_report.write_plot(out / "bench.png", facts, results)
-    joined.join(out)
-    say(f"Wrote bench.md, bench.json, bench.png and bench_report.md in {out}")
+    report.join(out)
+    say(f"Wrote bench.md, bench.json, bench.png and report.md in {out}")
     if any(row.entries[0].failure for result in results for row in result.rows):
         raise typer.Exit(1)

@@ -1,6 +1,7 @@
 """`attn doctor`. Each section prints what it finds and returns its problems, each with a remedy."""
 
 import platform
+from collections.abc import Callable
 from importlib import metadata
 
 import torch
@@ -48,24 +49,23 @@ def _plugins() -> list[str]:
     ]
 
 
+def _problem_of(check: Callable[..., object], *arguments: object) -> list[str]:
+    try:
+        check(*arguments)
+    except (ValueError, images.ImageError) as error:
+        return [str(error)]
+    return []
+
+
 def _built_images() -> list[str]:
     lines, problems = [], []
     for package in registry().packages_with_images:
-        try:
-            built = images.images_of(package)
-        except images.ImageError as error:
-            lines.append([package, "unknown", "unreadable"])
-            problems.append(str(error))
-            continue
-        if not built:
-            lines.append([package, "none", "built without images"])
+        problems += (unreadable := _problem_of(images.images_of, package))
+        if not (built := [] if unreadable else images.images_of(package)):
+            lines.append([package, *(("unknown", "unreadable") if unreadable else ("none", "built without images"))])
         for image in built:
-            try:
-                image.check_intact()
-                lines.append([package, image.target, "intact"])
-            except images.ImageError as error:
-                lines.append([package, image.target, "damaged"])
-                problems.append(str(error))
+            problems += (damage := _problem_of(image.check_intact))
+            lines.append([package, image.target, "damaged" if damage else "intact"])
     if lines:
         show_table("Images", [["Package", "Target", "State"], *lines])
     return problems
@@ -87,42 +87,33 @@ def _state(implementation: Implementation, device: Device) -> tuple[str, list[st
     return "ready", []
 
 
-def _backends(devices: list[Device]) -> list[str]:
+def _backends(present: list[Device]) -> list[str]:
     lines, problems = [], []
     for implementation in (each for op in registry().ops for each in registry().ranked(op)):
-        states = [_state(implementation, device) for device in devices]
+        states = [_state(implementation, device) for device in present]
         lines.append([implementation.op, implementation.name, *(state for state, _ in states)])
         problems += [f"{implementation.name}: {problem}" for _, found in states for problem in found]
-    show_table("Backends", [["Op", "Backend", *(f"On {device.arch}" for device in devices)], *lines])
+    show_table("Backends", [["Op", "Backend", *(f"On {device.arch}" for device in present)], *lines])
     return list(dict.fromkeys(problems))
 
 
 def _settings_and_cache() -> list[str]:
-    problems = stand_ins.switch_problems()
-    for name in ("ATTN_AOT_ONLY", "ATTN_CHECK"):
-        try:
-            settings.switch(name)
-        except ValueError as error:
-            problems.append(str(error))
-    try:
-        if pinned := settings.pinned_backend():
-            registry().named(pinned, "ATTN_BACKEND")
-    except ValueError as error:
-        problems.append(str(error))
-    for path in sorted(verdicts.records_dir().glob("*.json")):
-        try:
-            verdicts.read(path)
-        except ValueError as error:
-            problems.append(str(error))
-    return problems
+    pinned = settings.pinned_backend()
+    return [
+        *stand_ins.switch_problems(),
+        *_problem_of(settings.switch, "ATTN_AOT_ONLY"),
+        *_problem_of(settings.switch, "ATTN_CHECK"),
+        *(_problem_of(registry().named, pinned, "ATTN_BACKEND") if pinned else ()),
+        *(each for path in sorted(verdicts.records_dir().glob("*.json")) for each in _problem_of(verdicts.read, path)),
+    ]
 
 
 def doctor() -> None:
     """List GPUs, plugins, images and backends, and say how to mend what is wrong."""
     say(", ".join(f"{name} {value}" for name, value in machine().items()) + "\n")
     gpus = [devices.query(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
-    devices = list(dict.fromkeys(gpus)) or [Device("cpu")]
-    problems = [*_gpus(gpus), *_plugins(), *_built_images(), *_backends(devices), *_settings_and_cache()]
+    present = list(dict.fromkeys(gpus)) or [Device("cpu")]
+    problems = [*_gpus(gpus), *_plugins(), *_built_images(), *_backends(present), *_settings_and_cache()]
     if not problems:
         say("No problems found.", "green")
         return

@@ -1,7 +1,6 @@
 """report.md: the latest results of `attn verify` and `attn bench` in one folder, as one text for a bug tracker."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from attn_core._cli.doctor import machine
@@ -9,7 +8,6 @@ from attn_core._dispatch import devices, images
 from attn_core._dispatch.discovery import registry
 
 FOLDER = Path("attn-results")
-_PARTS = ("verify", "bench")
 
 
 def facts() -> dict[str, str]:
@@ -23,12 +21,8 @@ def facts() -> dict[str, str]:
     return found
 
 
-def _sections(folder: Path) -> Iterator[str]:
-    for name in _PARTS:
-        path = folder / f"{name}.md"
-        text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else "It has not run.\n"
-        yield f"# attn {name}\n\n{text}"
-
-
 def join(folder: Path) -> None:
-    (folder / "report.md").write_text("\n".join(_sections(folder)), encoding="utf-8")
+    paths = {name: folder / f"{name}.md" for name in ("verify", "bench")}
+    texts = {name: path.read_text("utf-8", errors="replace") for name, path in paths.items() if path.exists()}
+    sections = (f"# attn {name}\n\n" + texts.get(name, "It has not run.\n") for name in paths)
+    (folder / "report.md").write_text("\n".join(sections), encoding="utf-8")

@@ -130,16 +130,15 @@ class Implementation:
         _check_target(f"forward of {self.name}", self.forward)
         if self.confirm is not None:
             _check_target(f"confirm of {self.name}", self.confirm)
-        if not isinstance(self.library, Library | None):
-            raise TypeError(f"library of {self.name} is {self.library!r}; it takes a Library or None")
-        if self.rules is not None and not callable(self.rules):
-            raise TypeError(f"rules of {self.name} is {self.rules!r}; it takes a function or None")
-        if not isinstance(self.supports, Support):
-            raise TypeError(f"supports of {self.name} is {self.supports!r}; it takes a Support")
-        if not isinstance(self.priority, int):
-            raise TypeError(f"priority of {self.name} is {self.priority!r}; it takes an int")
-        if isinstance(self.requires, str):
-            raise TypeError(f"requires of {self.name} is {self.requires!r}; it takes a collection of module names")
+        for name, is_right, wanted in (
+            ("library", isinstance(self.library, Library | None), "a Library or None"),
+            ("rules", self.rules is None or callable(self.rules), "a function or None"),
+            ("supports", isinstance(self.supports, Support), "a Support"),
+            ("priority", isinstance(self.priority, int), "an int"),
+            ("requires", not isinstance(self.requires, str), "a collection of module names"),
+        ):
+            if not is_right:
+                raise TypeError(f"{name} of {self.name} is {getattr(self, name)!r}; it takes {wanted}")
 
     @property
     def needs_verification(self) -> bool:

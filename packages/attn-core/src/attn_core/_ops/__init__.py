@@ -1,1 +1,0 @@
-"""The ops that core defines: public function, checks, reference and conformance cases."""

@@ -1,7 +1,8 @@
 """What a plugin's benchmark is made of, and how it runs: every contender is checked, and those that are right timed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ class Suite:
     """Built one at a time, so that only one workload is in memory."""
     notes: Sequence[str] = ()
     """Such as which peers are missing, or why there is nothing to run."""
+
+    @staticmethod
+    def of(race: Callable[..., Race], shapes: Iterable[tuple[Any, ...]], device: torch.device, *notes: str) -> "Suite":
+        """A race for each shape, built by `race(*shape, device)`."""
+        return Suite(races=[partial(race, *shape, device) for shape in shapes], notes=notes)
 
 
 @dataclass

@@ -206,3 +206,10 @@ def as_int32(values: Tensor) -> Tensor:
     if values.dtype != torch.int32:
         values = values.clamp(-1, 2**31 - 1).int()
     return values if values.stride(-1) == 1 else values.contiguous()
+
+
+def checked_max_sms(max_sms: int | None) -> int:
+    """0 stands for all."""
+    if max_sms is not None:
+        check_count("max_sms", max_sms, 1)
+    return int(max_sms or 0)

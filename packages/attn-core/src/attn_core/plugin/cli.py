@@ -65,3 +65,13 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(text: str = "", style: str | None = None, *, stderr: bool = False) -> None:
     console(stderr=stderr).print(text, style=style, soft_wrap=True)
+
+
+def report(title: str, **lines: object) -> None:
+    """A demo's result: a heading, and a line for each keyword."""
+    say(title, "bold")
+    say("\n".join(f"  {name:9}{text}" for name, text in lines.items()))
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"

@@ -57,7 +57,10 @@ class StandIn:
     """The name and version that `importlib.metadata` gives if the library is absent."""
 
     def install(self) -> None:
-        """For this process, and through ATTN_REPLACE for those that it starts."""
+        """Makes importing the library give our functions, in this process and in those that it starts.
+
+        Call it before importing the model or engine. If the library is installed, its other functions keep working.
+        """
         if self.name not in switched_on():
             os.environ[SWITCH] = ",".join([*switched_on(), self.name])
         if self in _installed:

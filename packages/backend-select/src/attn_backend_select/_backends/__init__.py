@@ -1,1 +1,0 @@
-"""One adapter for each library. Importing one imports its library."""

@@ -1,1 +1,0 @@
-"""`attn tune`, and the file in which it stores its measurements."""

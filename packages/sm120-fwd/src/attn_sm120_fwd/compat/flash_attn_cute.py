@@ -27,9 +27,7 @@ _REFUSED = {
 }
 
 
-def install() -> None:
-    """Makes `import flash_attn.cute` give these functions. If the library is installed, its others keep working."""
-    FLASH_ATTN_CUTE.install()
+install = FLASH_ATTN_CUTE.install
 
 
 def _attend(given: dict[str, Any], sequences: Sequences | None) -> tuple[Tensor, Tensor | None]:

@@ -1,1 +1,0 @@
-"""Our attention in other libraries' models."""

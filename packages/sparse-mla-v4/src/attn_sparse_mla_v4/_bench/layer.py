@@ -9,8 +9,7 @@ from attn_core.plugin import Race, Suite
 from attn_sparse_mla_v4 import V4Config
 from attn_sparse_mla_v4._bench import peers
 from attn_sparse_mla_v4._bench.assembled import Assembled
-from attn_sparse_mla_v4._bench.common import captured, suite_of
-from attn_sparse_mla_v4._bench.layer_workload import ERROR_LIMIT, LayerWorkload
+from attn_sparse_mla_v4._bench.layer_workload import ERROR_LIMIT, LayerWorkload, captured
 
 # A quarter of the decoding sequences complete an entry.
 STEPS = {"prefill 8192": [(0, 8192)], "decode 64 at 64K": [(2**16 - 1 - number, 1) for number in range(64)]}
@@ -34,7 +33,7 @@ def layer(device: torch.device) -> Suite:
     def of_step(label: str, device: torch.device) -> Race:
         return race(label, LayerWorkload(V4Config.pro(), STEPS[label], device), list(libraries), in_a_graph=True)
 
-    return suite_of(of_step, [(label,) for label in STEPS], device, *notes)
+    return Suite.of(of_step, [(label,) for label in STEPS], device, *notes)
 
 
 def stage_races(label: str, workload: LayerWorkload) -> list[Race]:

@@ -1,6 +1,6 @@
 """One step of a CSA layer with random weights, after contexts of random content."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -96,3 +96,17 @@ class LayerWorkload:
         wanted = step.own.contiguous()
         found = selection.gather(1, torch.searchsorted(selection, wanted).clamp(max=selection.shape[1] - 1)) == wanted
         return relative_error(out, exact) if found.sum() >= _LEAST_SHARED * (wanted >= 0).sum() else 1.0
+
+
+def captured(run: Callable[[], Any]) -> Callable[[], Any]:
+    """Replays the call from a CUDA graph, so that no number of launches makes it wait for the host."""
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = run()
+
+    def replay() -> Any:
+        graph.replay()
+        return result
+
+    replay.__wrapped__ = run  # type: ignore[attr-defined]  # keeps the tensors that the graph reads
+    return replay

@@ -1,13 +1,14 @@
 """Other libraries, and FlashMLA on our workloads."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_core.plugin import caches
+from attn_core.plugin import Race, Suite, caches
 from attn_sparse_mla_v4._bench.workloads import Workload
 
 Peer = Callable[[Workload], Callable[[], Any]]
@@ -68,3 +69,10 @@ def find(module: str, name: str) -> tuple[Any, str]:
 def flash_mla() -> tuple[dict[str, Peer], str]:
     library, note = find("flash_mla", "FlashMLA")
     return {"flashmla": lambda workload: prepare(library, workload)} if library else {}, note
+
+
+def beside_deep_gemm(
+    race: Callable[..., Race], shapes: Iterable[tuple[Any, ...]], device: torch.device, *notes: str
+) -> Suite:
+    library, note = find("deep_gemm", "DeepGEMM")
+    return Suite.of(partial(race, library=library), shapes, device, note, *notes)

@@ -14,8 +14,8 @@ from attn_core.plugin import Race, Suite
 from attn_core.plugin.bench import relative_error
 from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._bench.assembled import operand
-from attn_sparse_mla_v4._bench.common import beside_deep_gemm, captured, suite_of
-from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
+from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload, captured
+from attn_sparse_mla_v4._bench.peers import beside_deep_gemm
 from attn_sparse_mla_v4._bench.workloads import Shape, Workload
 from attn_sparse_mla_v4._codecs import to_mxfp4
 from attn_sparse_mla_v4._layer.config import CSA
@@ -58,8 +58,7 @@ def _linear_race(name: str, tokens: int, device: torch.device, library: Any) -> 
     )
 
 
-def linear(device: torch.device) -> Suite:
-    return beside_deep_gemm(_linear_race, [(name, rows) for rows in (_TOKENS, 64) for name in _PROJECTIONS], device)
+linear = partial(beside_deep_gemm, _linear_race, [(name, rows) for rows in (_TOKENS, 64) for name in _PROJECTIONS])
 
 
 class Stems:
@@ -204,4 +203,4 @@ def fusions(device: torch.device) -> Suite:
         *((name, partial(_stems, name)) for name in ("frontend", "ROOT")),
         *((f"WqB-ready, weight {form}", partial(_wq_b_ready, form)) for form in ("mxfp4", "by_row", "by_block")),
     ]
-    return suite_of(_fusion_race, shapes, device)
+    return Suite.of(_fusion_race, shapes, device)

@@ -10,7 +10,7 @@ from attn_core import explain
 from attn_core.plugin import Race, Suite
 from attn_core.plugin.bench import relative_error
 from attn_sparse_mla_v4 import IndexKeys, allocate_cache, index_logits, learned_topk, select_entries
-from attn_sparse_mla_v4._bench.common import beside_deep_gemm, suite_of
+from attn_sparse_mla_v4._bench.peers import beside_deep_gemm
 from attn_sparse_mla_v4._codecs import to_mxfp4
 
 _TOPK = [(4096, 8192, 512), (4096, 32768, 512), (4096, 131072, 512), (4096, 32768, 1024), (64, 16384, 1024)]
@@ -86,12 +86,10 @@ def _logits_race(requests: int, tokens: int, count: int, device: torch.device, l
     )
 
 
-def logits(device: torch.device) -> Suite:
-    return beside_deep_gemm(_logits_race, _PREFILL, device)
+logits = partial(beside_deep_gemm, _logits_race, _PREFILL)
 
 
-def paged_logits(device: torch.device) -> Suite:
-    return beside_deep_gemm(_logits_race, _DECODE, device)
+paged_logits = partial(beside_deep_gemm, _logits_race, _DECODE)
 
 
 def _mxfp4_race(requests: int, tokens: int, count: int, device: torch.device) -> Race:
@@ -104,8 +102,7 @@ def _mxfp4_race(requests: int, tokens: int, count: int, device: torch.device) ->
     )
 
 
-def mxfp4_logits(device: torch.device) -> Suite:
-    return suite_of(_mxfp4_race, [*_PREFILL, *_DECODE], device)
+mxfp4_logits = partial(Suite.of, _mxfp4_race, [*_PREFILL, *_DECODE])
 
 
 def _selection_race(count: int, k: int, mebibytes: int, device: torch.device, library: Any) -> Race:
@@ -157,5 +154,4 @@ def _topk_race(rows: int, columns: int, k: int, device: torch.device) -> Race:
     )
 
 
-def topk(device: torch.device) -> Suite:
-    return suite_of(_topk_race, _TOPK, device)
+topk = partial(Suite.of, _topk_race, _TOPK)

@@ -36,28 +36,18 @@ def _race(shape: Shape, device: torch.device, rivals: Mapping[str, peers.Peer]) 
     )
 
 
-def _suite(shapes: Sequence[Shape], device: torch.device, rivals: Mapping[str, peers.Peer], *notes: str) -> Suite:
+def _suite(shapes: Sequence[Shape], device: torch.device, rival: str | None = None) -> Suite:
+    """Against FlashMLA, or against the `rival` backend."""
     explanation = explain(Workload(replace(_PREFILL[0], tokens=1), device).run, None)
     if explanation.selected == "reference":
         return Suite(notes=[f"No kernel would serve.\n{explanation}"])
-    return Suite(races=[partial(_race, shape, device, rivals) for shape in shapes], notes=notes)
+    rivals, note = peers.flash_mla()
+    rivals = {f"{rival} (pinned)": lambda workload: partial(workload.run, rival)} if rival else rivals
+    return Suite(races=[partial(_race, shape, device, rivals) for shape in shapes], notes=[] if rival else [note])
 
 
-def prefill(device: torch.device) -> Suite:
-    return _suite(_PREFILL, device, *peers.flash_mla())
-
-
-def decode(device: torch.device) -> Suite:
-    return _suite(_DECODE, device, *peers.flash_mla())
-
-
-def few_heads(device: torch.device) -> Suite:
-    return _suite([replace(shape, heads=16) for shape in _TYPICAL], device, *peers.flash_mla())
-
-
-def fused(device: torch.device) -> Suite:
-    return _suite([replace(shape, fused=True) for shape in _TYPICAL], device, *peers.flash_mla())
-
-
-def portable(device: torch.device) -> Suite:
-    return _suite(_TYPICAL, device, {"mla.triton (pinned)": lambda workload: partial(workload.run, "mla.triton")})
+prefill = partial(_suite, _PREFILL)
+decode = partial(_suite, _DECODE)
+few_heads = partial(_suite, [replace(shape, heads=16) for shape in _TYPICAL])
+fused = partial(_suite, [replace(shape, fused=True) for shape in _TYPICAL])
+portable = partial(_suite, _TYPICAL, rival="mla.triton")

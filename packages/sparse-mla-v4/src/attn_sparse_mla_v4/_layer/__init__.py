@@ -1,1 +1,0 @@
-"""A whole DeepSeek-V4 attention layer over paged state."""

@@ -39,11 +39,6 @@ def allocate(like: Tensor, shape: tuple[int, ...]) -> Quantized:
     return Quantized(values, scales[..., :rows].movedim(-1, 0))
 
 
-def check_type(name: str, value: object) -> None:
-    if not isinstance(value, Quantized):
-        raise TypeError(f"{name} has type {type(value).__name__}; it takes an attn_sparse_mla_v4.Quantized")
-
-
 def check_channels(name: str, x: Tensor) -> None:
     if not x.shape[-1] or x.shape[-1] % BLOCK:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; its last axis must be a positive multiple of {BLOCK}")
@@ -54,7 +49,7 @@ def checked_out(
 ) -> Quantized:
     if out is None:
         return allocate(like, shape)
-    check_type(name, out)
+    checks.check_type(name, out, Quantized)
     checked.rows(f"{name}.values", out.values, FP8, shape)
     checked.tensor(f"{name}.scales", out.scales, torch.int32, (*shape[:-1], words_of(shape[-1])))
     checks.check_writable(f"{name}.values", out.values)
@@ -63,7 +58,7 @@ def checked_out(
 
 
 def check_weight(checked: Arguments, name: str, weight: Quantized, channels: int, *, any_form: bool = False) -> None:
-    check_type(name, weight)
+    checks.check_type(name, weight, Quantized)
     values, scales = weight.values, weight.scales
     is_mxfp4 = any_form and getattr(values, "dtype", None) in NIBBLES
     checked.rows(f"{name}.values", values, NIBBLES if is_mxfp4 else FP8, ("N", channels // 2 if is_mxfp4 else channels))

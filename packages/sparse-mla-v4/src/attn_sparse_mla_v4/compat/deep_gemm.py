@@ -25,9 +25,7 @@ __all__ = [
 _ROW_BYTES = 1024  # rows of logits start at multiples of this
 
 
-def install() -> None:
-    """Makes `import deep_gemm`, and vLLM's copy of it, give these functions. Their other functions keep working."""
-    DEEP_GEMM.install()
+install = DEEP_GEMM.install
 
 
 def _queries(q: Tensor | tuple[Tensor, Tensor | None], weights: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -195,9 +195,4 @@ def flash_mla_with_kvcache(
     return result, _their_lse(lse).mT
 
 
-def install() -> None:
-    """Makes `import flash_mla`, and vLLM's copy of it, give these functions. Call it before importing the engine.
-
-    If the real package is installed, its other functions keep working, and it keeps the calls that we do not implement.
-    """
-    FLASH_MLA.install()
+install = FLASH_MLA.install

@@ -1,1 +1,0 @@
-"""Our layer inside other libraries' models."""

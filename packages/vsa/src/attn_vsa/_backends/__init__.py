@@ -1,1 +1,0 @@
-"""Launchers of this package's kernels."""

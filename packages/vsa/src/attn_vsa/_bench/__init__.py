@@ -1,1 +1,0 @@
-"""The suites of `attn bench`. Not public."""

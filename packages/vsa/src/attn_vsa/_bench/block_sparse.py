@@ -105,12 +105,8 @@ def ragged(device: torch.device) -> Suite:
     return _suite(_RAGGED, device, *_best_fastvideo(device))
 
 
-def backward(device: torch.device) -> Suite:
-    return _backward_suite(_FULL_BLOCKS[2:], device, both_modes=True)
-
-
-def uneven_backward(device: torch.device) -> Suite:
-    return _backward_suite(_UNEVEN, device, both_modes=False)
+backward = partial(_backward_suite, _FULL_BLOCKS[2:], both_modes=True)
+uneven_backward = partial(_backward_suite, _UNEVEN, both_modes=False)
 
 
 def portable(device: torch.device) -> Suite:

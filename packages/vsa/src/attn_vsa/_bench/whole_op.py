@@ -39,12 +39,8 @@ def _against_fastvideo(clips: Sequence[Clip], device: torch.device, rounds: int)
     return Suite(races=races, notes=[note])
 
 
-def wan(device: torch.device) -> Suite:
-    return _against_fastvideo(_WAN, device, rounds=11)
-
-
-def long_video(device: torch.device) -> Suite:
-    return _against_fastvideo([_TEN_TIMES_480P], device, rounds=3)
+wan = partial(_against_fastvideo, _WAN, rounds=11)
+long_video = partial(_against_fastvideo, [_TEN_TIMES_480P], rounds=3)
 
 
 def dense(device: torch.device) -> Suite:

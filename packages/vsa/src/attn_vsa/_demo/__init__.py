@@ -1,1 +1,0 @@
-"""`attn demo`. Not public."""

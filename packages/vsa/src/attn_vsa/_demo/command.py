@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attn_core import explain
 from attn_core.plugin import default_device
 from attn_core.plugin.bench import duration, median_seconds
-from attn_core.plugin.cli import path_option, say
+from attn_core.plugin.cli import name_of, path_option, report
 from attn_vsa._attention import checked_topk, video_sparse_attention
 from attn_vsa._demo import clip, picture, user_input
 from attn_vsa._ops.tiling import Tiling, Triple
@@ -66,12 +66,13 @@ def demo(
     out.mkdir(parents=True, exist_ok=True)
     picture.save(out / "vsa.png", v, grid, _TILE, picture.chosen_tiles(q, k, grid, _TILE, count, token), token)
 
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    say(f"Video Sparse Attention on {file or 'a generated clip'}", "bold")
-    say(f"  input    grid {grid}, {q.shape[1]} tokens, {q.shape[2]} heads of {q.shape[3]}, {q.dtype}")
-    say(f"  tiles    each query keeps {count} of {tiles} (sparsity {sparsity:g})")
     selected = explain(sparse).selected
-    say(f"  backend  {selected}, on {where}{' (plain PyTorch, not built for speed)' * (selected == 'reference')}")
-    say(f"  time     {duration(seconds['sparse'])}; dense attention takes {duration(seconds['dense'])}")
-    say(f"  error    {error:.2%} against dense attention (relative L2)")
-    say(f"  picture  {out / 'vsa.png'}")
+    report(
+        f"Video Sparse Attention on {file or 'a generated clip'}",
+        input=f"grid {grid}, {q.shape[1]} tokens, {q.shape[2]} heads of {q.shape[3]}, {q.dtype}",
+        tiles=f"each query keeps {count} of {tiles} (sparsity {sparsity:g})",
+        backend=f"{selected}, on {name_of(device)}{' (plain PyTorch, not built for speed)' * (selected == 'reference')}",
+        time=f"{duration(seconds['sparse'])}; dense attention takes {duration(seconds['dense'])}",
+        error=f"{error:.2%} against dense attention (relative L2)",
+        picture=out / "vsa.png",
+    )

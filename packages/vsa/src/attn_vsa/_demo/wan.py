@@ -11,7 +11,7 @@ from torch import Tensor
 from attn_core import explain
 from attn_core.plugin import default_device
 from attn_core.plugin.bench import duration
-from attn_core.plugin.cli import say
+from attn_core.plugin.cli import report
 
 # The latent's frames, height and width, then heads, head_dim and ffn_dim. The GPU's are those of Wan 1.3B at 480p.
 _SIZES = {"cuda": ((21, 60, 104), 12, 128, 8960), "cpu": ((5, 24, 40), 2, 64, 256)}
@@ -61,8 +61,10 @@ def demo(
         disable_vsa(model)
         dense, dense_seconds = _denoise(model, noise, text, steps)
 
-    say(f"{steps} denoising steps through {_LAYERS} Wan layers with random weights", "bold")
-    say(f"  input    latent {size}, {heads} heads of {head_dim}, {dtype}")
-    say(f"  backend  {selected}, at sparsity {sparsity:g}")
-    say(f"  time     {duration(sparse_seconds)} a step; with dense attention {duration(dense_seconds)}")
-    say(f"  error    {(sparse - dense).norm() / dense.norm():.2%} in the final latent (relative L2)")
+    report(
+        f"{steps} denoising steps through {_LAYERS} Wan layers with random weights",
+        input=f"latent {size}, {heads} heads of {head_dim}, {dtype}",
+        backend=f"{selected}, at sparsity {sparsity:g}",
+        time=f"{duration(sparse_seconds)} a step; with dense attention {duration(dense_seconds)}",
+        error=f"{(sparse - dense).norm() / dense.norm():.2%} in the final latent (relative L2)",
+    )

@@ -1,1 +1,0 @@
-"""The three steps of Video Sparse Attention: pool, select and attend."""

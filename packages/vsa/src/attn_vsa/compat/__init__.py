@@ -1,1 +1,0 @@
-"""Other libraries' interfaces, served by our kernels."""

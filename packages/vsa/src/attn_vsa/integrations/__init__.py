@@ -1,1 +1,0 @@
-"""VSA inside other libraries' models."""

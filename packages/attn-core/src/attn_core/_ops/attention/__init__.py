@@ -1,1 +1,0 @@
-"""`attention`: dense attention with masks, sequences and changes to the scores."""

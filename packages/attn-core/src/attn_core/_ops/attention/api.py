@@ -1,4 +1,4 @@
-"""The public function."""
+"""`attention`: dense attention with masks, sequences and changes to the scores."""
 
 from typing import Literal, overload
 

@@ -99,8 +99,7 @@ class AttentionArgs(NamedTuple):
         """From the arguments of `attention`, and with its errors."""
         q, k, v = checks.autocast_qkv(q, k, v)
         if sequences is not None:
-            if not isinstance(sequences, Sequences):
-                raise TypeError(f"sequences has type {type(sequences).__name__}; it takes an attn_core.Sequences")
+            checks.check_type("sequences", sequences, Sequences)
             if mask is not None:
                 raise ValueError("mask is given with sequences; it takes None then, or a mask_mod in its place")
             q = with_batch_axis("q", q, sequences.q_offsets)

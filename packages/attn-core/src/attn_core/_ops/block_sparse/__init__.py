@@ -1,1 +1,0 @@
-"""`block_sparse_attention`: each block of queries sees the key blocks that it lists."""

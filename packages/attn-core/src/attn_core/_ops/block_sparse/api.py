@@ -1,4 +1,4 @@
-"""The public function."""
+"""`block_sparse_attention`: each block of queries sees the key blocks that it lists."""
 
 from collections.abc import Callable
 from typing import Any, Literal, overload

@@ -1,1 +1,0 @@
-"""The `sparse_mla` op: latent attention over the cache rows that each query selects."""

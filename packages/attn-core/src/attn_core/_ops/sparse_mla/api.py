@@ -1,4 +1,4 @@
-"""The public function."""
+"""The `sparse_mla` op: latent attention over the cache rows that each query selects."""
 
 import operator
 from typing import Any
@@ -90,8 +90,6 @@ def sparse_mla(
     flags = {"batch_invariant": batch_invariant, "return_lse": return_lse, "return_max_logits": return_max_logits}
     for name, flag in flags.items():
         checks.check_flag(name, flag)
-    if max_sms is not None:
-        checks.check_count("max_sms", max_sms, 1)
 
     checked = Checker(q, in_place=signals.q_ready is not None)
     cache, indices, lengths = checked.pool("kv", kv)
@@ -130,7 +128,7 @@ def sparse_mla(
         timeout=float(signals.timeout),
         rows_per_flag=int(signals.rows_per_flag),
         ready_rows=int(signals.ready_rows),
-        max_sms=0 if max_sms is None else int(max_sms),
+        max_sms=checks.checked_max_sms(max_sms),
         batch_invariant=batch_invariant,
     )
     _launch(call, backend)

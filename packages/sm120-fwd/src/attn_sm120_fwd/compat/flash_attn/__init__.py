@@ -23,6 +23,4 @@ __all__ = [
 ]
 
 
-def install() -> None:
-    """Makes `import flash_attn` give these functions. If the library is installed, its others keep working."""
-    FLASH_ATTN.install()
+install = FLASH_ATTN.install

@@ -6,6 +6,4 @@ from attn_sm120_fwd.compat.magi.functional import ffa_fa4_func, flex_flash_attn_
 __all__ = ["ffa_fa4_func", "flex_flash_attn_func", "install"]
 
 
-def install() -> None:
-    """Makes `import magi_attention` give these functions. If the library is installed, its others keep working."""
-    MAGI_ATTENTION.install()
+install = MAGI_ATTENTION.install

@@ -1,4 +1,4 @@
-"""The kernels of csrc/stages_sm90/logits.cu and csrc/stages_sm100/logits.cu."""
+"""The kernels of csrc/index_logits."""
 
 import functools
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The kernels of csrc/sm90 and csrc/sm100."""
+"""The kernels of csrc/sparse_mla."""
 
 import torch
 

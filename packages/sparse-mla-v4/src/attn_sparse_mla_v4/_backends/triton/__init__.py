@@ -1,1 +1,0 @@
-"""The portable backends, mla.triton and v4.triton. Triton is imported at the first launch."""

@@ -1,14 +1,11 @@
-"""The public functions."""
+"""`insert_rows`, `gather_rows` and `gather_index_keys`: rows into and out of a paged cache."""
 
 import torch
 from torch import Tensor
 
 from attn_core.plugin import checks
 from attn_sparse_mla_v4._ops.cache.args import INDEX_SIZES, GatherArgs, GatherKeysArgs, InsertArgs, checked_cache
-from attn_sparse_mla_v4._ops.checker import (
-    Arguments,
-    run,
-)
+from attn_sparse_mla_v4._ops.checker import Arguments, run
 from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 from attn_sparse_mla_v4._ops.quantized import FP8, NIBBLES
 from attn_sparse_mla_v4._ops.transform import check_hadamard

@@ -1,1 +1,0 @@
-"""`compress` and `save_state`: the compressor."""

@@ -1,13 +1,10 @@
-"""The public functions."""
+"""`compress` and `save_state`: the compressor."""
 
 import torch
 from torch import Tensor
 
 from attn_core.plugin import checks
-from attn_sparse_mla_v4._ops.checker import (
-    Arguments,
-    run,
-)
+from attn_sparse_mla_v4._ops.checker import Arguments, run
 from attn_sparse_mla_v4._ops.compress.args import CompressArgs, Compressor, Memory, SaveArgs, checked_memory
 
 

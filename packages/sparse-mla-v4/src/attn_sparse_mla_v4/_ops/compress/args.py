@@ -42,8 +42,7 @@ class Memory(NamedTuple):
 
 
 def checked_memory(compressor: Compressor, first_name: str, first: Tensor) -> Memory:
-    if not isinstance(compressor, Compressor):
-        raise TypeError(f"compressor has type {type(compressor).__name__}; it takes an attn_sparse_mla_v4.Compressor")
+    checks.check_type("compressor", compressor, Compressor)
     checked = Arguments(first_name, first, (first.dtype,))
     cache, channels = checked_cache("compressor.cache", compressor.cache, first_name, first, plain=True)
     gain = checked.packed("compressor.gain", compressor.gain, torch.float32, (channels,))

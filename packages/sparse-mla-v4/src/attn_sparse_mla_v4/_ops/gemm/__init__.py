@@ -1,1 +1,0 @@
-"""`fp8_linear`, and the two fusions around it: `frontend` and `root_fusion`."""

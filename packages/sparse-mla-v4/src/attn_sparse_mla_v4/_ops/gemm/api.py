@@ -1,4 +1,4 @@
-"""The public functions."""
+"""`fp8_linear`, and the two fusions around it: `frontend` and `root_fusion`."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def fp8_linear(
     Returns:
         `out`, or bf16 [T, N] or [T, G, N].
     """
-    quantized.check_type("x", x)
+    checks.check_type("x", x, Quantized)
     checked = Arguments("x.values", x.values, (FP8,))
     *lead, channels = checked.rows("x.values", x.values, FP8, ("T", "K"), ("T", "G", "K")).shape
     quantized.check_channels("x.values", x.values)
@@ -46,8 +46,6 @@ def fp8_linear(
     if not groups or total % (groups * BLOCK):
         raise ValueError(f"weight.values has {total} rows; it takes a multiple of {BLOCK} for each of {groups} groups")
     out = checked.out("out", out, checks.FLOATS, (*lead, total // groups))
-    if max_sms is not None:
-        checks.check_count("max_sms", max_sms, 1)
     signals = Signals() if signals is None else signals
     checks.check_type("signals", signals, Signals)
     checks.check_count("signals.rows_per_flag", signals.rows_per_flag, 1)
@@ -62,7 +60,7 @@ def fp8_linear(
             out,
             None if flags is None else flags.view(-1),
             int(signals.rows_per_flag),
-            int(max_sms or 0),
+            checks.checked_max_sms(max_sms),
         ),
         backend,
         lead[0],

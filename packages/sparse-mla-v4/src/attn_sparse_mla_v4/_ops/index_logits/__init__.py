@@ -1,1 +1,0 @@
-"""`index_logits`: the indexer's scores."""

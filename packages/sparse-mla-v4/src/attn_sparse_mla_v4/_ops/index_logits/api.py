@@ -1,4 +1,4 @@
-"""The public function."""
+"""`index_logits`: the indexer's scores."""
 
 import torch
 from torch import Tensor
@@ -42,8 +42,6 @@ def index_logits(
     call = checked_operands(q, keys, weights, q_scales, row_starts, row_ends)
     queries = len(call.weights)
     checks.check_flag("relative", relative)
-    if max_sms is not None:
-        checks.check_count("max_sms", max_sms, 1)
     if out is None:
         out = weights.new_full((queries, call.keys), -torch.inf)
     else:
@@ -51,5 +49,5 @@ def index_logits(
         check_matrix("out", out)
         checks.check_shape("out", out, (queries, out.shape[1]), "a row for each query")
         checks.check_writable("out", out)
-    run(LogitsArgs(call, out, relative, int(max_sms or 0)), backend, out.numel() * call.keys)
+    run(LogitsArgs(call, out, relative, checks.checked_max_sms(max_sms)), backend, out.numel() * call.keys)
     return out

@@ -64,8 +64,7 @@ class LogitsArgs(NamedTuple):
 
 
 def _checked_keys(keys: IndexKeys, q: Tensor, is_fp4: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    if not isinstance(keys, IndexKeys):
-        raise TypeError(f"keys has type {type(keys).__name__}; it takes an attn_sparse_mla_v4.IndexKeys")
+    checks.check_type("keys", keys, IndexKeys)
     codes, scales, table = keys.codes, keys.scales, keys.block_table
     checks.check_tensor("keys.codes", codes, _NIBBLES if is_fp4 else _FP8, q.device)
     check_beside("keys.scales", scales, torch.int32 if is_fp4 else torch.float32, "q", q)

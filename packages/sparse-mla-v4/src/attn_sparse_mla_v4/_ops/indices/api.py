@@ -1,16 +1,10 @@
-"""The public functions."""
+"""`entry_slots` and `combine_indices`: from a selection to the indices of `sparse_mla`."""
 
 import torch
 from torch import Tensor
 
 from attn_core.plugin import checks
-from attn_sparse_mla_v4._ops.checker import (
-    Arguments,
-    check_matrix,
-    checked_indices,
-    parts_of,
-    run,
-)
+from attn_sparse_mla_v4._ops.checker import Arguments, check_matrix, checked_indices, parts_of, run
 from attn_sparse_mla_v4._ops.indices.args import CombineArgs, SlotsArgs
 
 

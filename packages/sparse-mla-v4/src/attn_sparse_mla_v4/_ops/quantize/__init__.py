@@ -1,1 +1,0 @@
-"""`quantize` and `index_queries`: activations as the operands of FP8 and MXFP4 GEMMs."""

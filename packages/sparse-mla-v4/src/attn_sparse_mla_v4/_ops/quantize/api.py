@@ -1,14 +1,10 @@
-"""The public functions."""
+"""`quantize` and `index_queries`: activations as the operands of FP8 and MXFP4 GEMMs."""
 
 import torch
 from torch import Tensor
 
 from attn_core.plugin import caches, checks
-from attn_sparse_mla_v4._ops.checker import (
-    Arguments,
-    parts_of,
-    run,
-)
+from attn_sparse_mla_v4._ops.checker import Arguments, parts_of, run
 from attn_sparse_mla_v4._ops.quantize.args import QuantizeArgs, QueriesArgs
 from attn_sparse_mla_v4._ops.quantized import FP8, NIBBLES, Quantized, check_channels, checked_out
 from attn_sparse_mla_v4._ops.transform import INDEX_DIM

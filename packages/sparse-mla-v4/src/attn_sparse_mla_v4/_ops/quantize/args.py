@@ -5,9 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attn_core.plugin import Description, Out, OutRows, Rows
-from attn_sparse_mla_v4._ops.checker import (
-    rope_dim,
-)
+from attn_sparse_mla_v4._ops.checker import rope_dim
 
 WIDEST_NORM = 2048  # of the kernels
 

@@ -1,1 +1,0 @@
-"""`learned_topk`: the indexer's selection."""

@@ -1,14 +1,9 @@
-"""The public function."""
+"""`learned_topk`: the indexer's selection."""
 
 from torch import Tensor
 
 from attn_core.plugin import checks
-from attn_sparse_mla_v4._ops.checker import (
-    check_matrix,
-    checked_bounds,
-    checked_indices,
-    run,
-)
+from attn_sparse_mla_v4._ops.checker import check_matrix, checked_bounds, checked_indices, run
 from attn_sparse_mla_v4._ops.topk.args import TopkArgs
 
 

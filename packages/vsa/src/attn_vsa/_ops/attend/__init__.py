@@ -1,1 +1,0 @@
-"""`vsa_attend`: attention over the kept blocks, plus the gated coarse output."""

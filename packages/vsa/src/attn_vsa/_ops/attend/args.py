@@ -1,4 +1,4 @@
-"""What an implementation of `vsa_attend` receives."""
+"""`vsa_attend`: attention over the kept blocks, plus the gated coarse output."""
 
 from typing import NamedTuple
 

@@ -1,1 +1,0 @@
-"""`vsa_pool`: the mean of each block of tokens."""

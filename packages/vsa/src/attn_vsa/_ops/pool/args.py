@@ -1,4 +1,4 @@
-"""What an implementation of `vsa_pool` receives."""
+"""`vsa_pool`: the mean of each block of tokens."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""What an implementation of `vsa_select` receives."""
+"""`vsa_select`: the key blocks that each query block keeps, and attention between the blocks' means."""
 
 from typing import NamedTuple
 

@@ -29,9 +29,4 @@ __all__ = [
 ]
 
 
-def install() -> None:
-    """Makes `import fastvideo_kernel` give these functions, here and in workers. Call it before importing FastVideo.
-
-    If the real package is installed, its other functions keep working.
-    """
-    FASTVIDEO_KERNEL.install()
+install = FASTVIDEO_KERNEL.install

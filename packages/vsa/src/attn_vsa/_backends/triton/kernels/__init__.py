@@ -1,1 +1,0 @@
-"""The Triton kernels. Importing any module here but `tuning` imports Triton."""
