@@ -1,15 +1,19 @@
 # make demo               run Video Sparse Attention
+# make check              the quick loop: lint, types and the CPU tests, with no kernel compiled
 # make test               every check that needs no GPU
 # make test PKG=vsa       one package (a folder of packages/), with only core beside it
 # make test-gpu           the GPU tests, compute-sanitizer included
-# make emulated           build the Blackwell kernels for those tests on Hopper; see docs/emulator.md
+# make emulated           build the Blackwell kernels for those tests on Hopper; see docs/internals/emulator.md
+# make docs               build the manual and the API reference into site/
 
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(if $(PKG),packages/$(PKG),$(wildcard packages/*))
 TESTS := $(addsuffix /tests,$(PACKAGES)) $(if $(PKG),,tests)
+CLANG_FORMAT := .venv/conda/bin/clang-format
+PYTEST_ON_CPUS := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo emulated test test-gpu test-env
+.PHONY: check demo docs emulated lint test test-gpu test-env
 
 demo:
 	@$(PYTHON) tools/devenv.py
@@ -18,12 +22,23 @@ demo:
 test-env:
 	@$(PYTHON) tools/devenv.py --test $(PKG)
 
-test: test-env
+lint: test-env
 	$(BIN)/ruff check $(if $(PKG),$(PACKAGES),.)
 	$(BIN)/ruff format --check $(if $(PKG),$(PACKAGES),.)
+	@if [ -x $(CLANG_FORMAT) ]; then \
+	  find $(PACKAGES) include tests -name '*.cu' -o -name '*.cuh' | xargs $(CLANG_FORMAT) --dry-run --Werror; \
+	else echo "clang-format is skipped; install micromamba, with which it is fetched"; fi
 	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) $(wildcard $(addsuffix /examples,$(PACKAGES))) $(if $(PKG),,tools docs/example-plugin/attn_example.py)
 	$(if $(PKG),,$(BIN)/lint-imports)
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+
+check: lint
+	$(PYTEST_ON_CPUS) $(addsuffix /cpu,$(TESTS))
+
+test: lint $(if $(PKG),,docs)
+	$(PYTEST_ON_CPUS) $(TESTS)
+
+docs: test-env
+	$(BIN)/mkdocs build --quiet --strict
 
 emulated: test-env
 	$(BIN)/pip install --quiet --no-deps ninja nvidia-cutlass==4.2.0.0

@@ -19,6 +19,7 @@ VENV = ROOT / ".venv"
 sys.path.insert(0, str(ROOT / "tools" / "build"))
 from attn_build import archs  # noqa: E402
 
+_PROGRAMS = ("actionlint", "clang-format=22.1")
 # No compiled part of those libraries is loaded, so the wheels for any Python will do.
 _ONLY_FILES = (
     "--no-deps",
@@ -61,11 +62,11 @@ def _install_libraries(folder: Path) -> None:
         _install_if_changed(name, [*_ONLY_FILES, "--target", str(VENV / "libraries" / name), requirement], [])
 
 
-def _install_actionlint() -> None:
-    """Its makers publish no wheel. Without micromamba, the one test that needs it is skipped."""
+def _install_programs() -> None:
+    """Their makers publish no wheels. Without micromamba, the checks that need them say so and are skipped."""
     prefix = VENV / "conda"
-    if shutil.which("micromamba") and not shutil.which("actionlint") and not (prefix / "bin" / "actionlint").exists():
-        _run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--channel", "conda-forge", "actionlint")
+    if shutil.which("micromamba") and not all((prefix / "bin" / each.partition("=")[0]).exists() for each in _PROGRAMS):
+        _run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--channel", "conda-forge", *_PROGRAMS)
 
 
 def main() -> None:
@@ -106,8 +107,7 @@ def main() -> None:
         _install_if_changed("test-tools", [*constraints, "--requirement", "requirements-test.txt"], inputs)
         for name in wanted:
             _install_libraries(folders[name])
-        if options.package is None:
-            _install_actionlint()
+        _install_programs()
 
 
 if __name__ == "__main__":

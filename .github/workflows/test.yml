@@ -25,6 +25,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.10"
+      - uses: mamba-org/setup-micromamba@v2
       - run: make test PKG=${{ matrix.package }}
 
   all:

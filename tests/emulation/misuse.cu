@@ -39,15 +39,17 @@ __global__ void multiply_ones(Mistake mistake, float* result) {
 
   if (threadIdx.x == 0) {
     tcgen05::wait(a_ready, 0);
-    const uint64_t descriptor = tcgen05::descriptor(b[mistake == "start"]) ^ uint64_t{mistake == "version"} << 46;
+    const uint64_t descriptor = tcgen05::descriptor(b[mistake == "start"]) ^ uint64_t { mistake == "version" } << 46;
     if (mistake == "shape") {
       const uint32_t shape = cute::UMMA::make_instr_desc<cutlass::bfloat16_t, cutlass::bfloat16_t, float, 64, 96,
-                                                         tcgen05::Major::K, tcgen05::Major::K>().desc_;
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, 0, 0; tcgen05.mma.ws.cta_group::1.kind::f16 [%0], [%1], %2, %3, p; }"
-                   ::"r"(base), "r"(base + kA), "l"(descriptor), "r"(shape));
+                                                         tcgen05::Major::K, tcgen05::Major::K>()
+                                 .desc_;
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, 0, 0; tcgen05.mma.ws.cta_group::1.kind::f16 [%0], [%1], %2, %3, p; }" ::"r"(
+              base),
+          "r"(base + kA), "l"(descriptor), "r"(shape));
     }
-    tcgen05::mma_halves<cutlass::bfloat16_t, tcgen05::Major::K>(base, base + kA, descriptor,
-                                                                     mistake == "unwritten");
+    tcgen05::mma_halves<cutlass::bfloat16_t, tcgen05::Major::K>(base, base + kA, descriptor, mistake == "unwritten");
     mistake == "commit" ? sums_ready.arrive() : tcgen05::commit(sums_ready);
   }
   tcgen05::wait(sums_ready, 0);

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+TARGETS_OF_THE_TEST_RELEASE = ("10.0a", "12.0")
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
@@ -24,7 +26,7 @@ def compile_triton(script, capability, calls):
 
 def has_a_twin(capability):
     """Such a target differs little from the one before it, so one call is compiled for it and not all."""
-    return capability in (89, 103, 121)
+    return capability in (86, 89, 103, 121)
 
 
 def shared_memory_limit(capability):
@@ -42,15 +44,14 @@ def _disassembled(image):
     return usage, code.split("Function : ")[1:]
 
 
-def built_images(project, folder, archs):
-    """By target, the resource usage of each image in the project's wheel, and each function's machine code."""
+def built_image(project, folder, arch):
+    """The resource usage of the image in the project's wheel, and each function's machine code."""
+    # With the release's compiler for the release's targets, each unit is compiled once in a run of all tests.
+    compiler = {"CUDA_HOME": "wheels"} if arch in TARGETS_OF_THE_TEST_RELEASE else {}
     command = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, project]
-    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": archs}, check=True)
+    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": arch, **compiler}, check=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        images = [Path(wheel.extract(name, folder)) for name in wheel.namelist() if name.endswith(".so")]
-    return {image.stem: _disassembled(image) for image in images}
-
-
-def built_image(project, folder, arch="9.0a"):
-    (image,) = built_images(project, folder, arch).values()
-    return image
+        (image,) = [Path(wheel.extract(name, folder)) for name in wheel.namelist() if name.endswith(".so")]
+    usage, functions = _disassembled(image)
+    assert {f"{each}.so" for each in re.findall(r"arch = (\w+)", usage)} == {image.name}
+    return usage, functions

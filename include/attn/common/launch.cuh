@@ -42,8 +42,7 @@ struct Target {
   // The caller has made the device current already. Setting it again gives a context to a thread
   // that has not used CUDA yet, which driver calls need.
   explicit Target(const Tensor& tensor)
-      : device(tensor.device().device_id),
-        stream(static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device))) {
+      : device(tensor.device().device_id), stream(static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device))) {
     check(cudaSetDevice(device), "cudaSetDevice");
   }
 };

@@ -17,8 +17,9 @@ using Major = cute::UMMA::Major;
 template <int kColumns, int kCtas = 1>
 __device__ void allocate(uint32_t& address) {
   const uint32_t destination = __cvta_generic_to_shared(&address);
-  asm volatile("tcgen05.alloc.cta_group::%2.sync.aligned.shared::cta.b32 [%0], %1;"
-               ::"r"(destination), "n"(kColumns), "n"(kCtas) : "memory");
+  asm volatile("tcgen05.alloc.cta_group::%2.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(destination), "n"(kColumns),
+               "n"(kCtas)
+               : "memory");
   asm volatile("tcgen05.relinquish_alloc_permit.cta_group::%0.sync.aligned;" ::"n"(kCtas));
 }
 
@@ -61,11 +62,14 @@ template <int kCtas = 1>
 __device__ void commit(Barrier& barrier) {
   const uint32_t address = __cvta_generic_to_shared(barrier.handle());
   if constexpr (kCtas == 1) {
-    asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
-                 ::"r"(address) : "memory");
+    asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(address)
+                 : "memory");
   } else {
-    asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;"
-                 ::"r"(address), "h"(uint16_t{0b11}) : "memory");
+    asm volatile(
+        "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;" ::"r"(
+            address),
+        "h"(uint16_t{0b11})
+        : "memory");
   }
 }
 
@@ -76,9 +80,10 @@ __device__ inline uint64_t descriptor(const void* start, uint32_t panel_bytes = 
   return kSwizzle128 << 61 | kVersion << 46 | kEightRows << 32 | (panel_bytes / 16) << 16 | (address & 0x3ffff) / 16;
 }
 
-#define ATTN_MMA(form, operands, as_a, ...) \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; tcgen05.mma" form " [%0], " operands "; }" \
-               ::"r"(sum), as_a(a), "l"(b), "r"(shape), "r"(int(accumulates)) __VA_OPT__(,) __VA_ARGS__ : "memory")
+#define ATTN_MMA(form, operands, as_a, ...)                                                                           \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; tcgen05.mma" form " [%0], " operands "; }" ::"r"(sum), as_a(a), \
+               "l"(b), "r"(shape), "r"(int(accumulates))__VA_OPT__(, ) __VA_ARGS__                                    \
+               : "memory")
 
 // Two MMAs of 64 x kN / 2 x 16 at once, which fill the tensor core where one would fill half. Lanes 0-63 of `sum`
 // get A times the first half of B, and lanes 64-127 the other half. In a pair each CTA has its own A, and half of B.
@@ -104,14 +109,14 @@ __device__ void mma(uint32_t sum, uint64_t a, uint64_t b, bool accumulates) {
 // Every warp's lanes hold all words: that of row r in lane r % 32 of column r / 32.
 template <int kN>
 __device__ void mma_mxfp4(uint32_t sum, uint64_t a, uint64_t b, uint32_t a_scales, uint32_t b_scales, int half,
-                               bool accumulates) {
+                          bool accumulates) {
   using Code = cutlass::float_e2m1_t;
   using Scale = cutlass::float_ue8m0_t;
   auto described = cute::UMMA::make_instr_desc_block_scaled<Code, Code, float, Scale, 128, kN, Major::K, Major::K>();
   described.a_sf_id_ = described.b_sf_id_ = 2 * half;
   const uint32_t shape = described.desc_;
   ATTN_MMA(".cta_group::1.kind::mxf4.block_scale.scale_vec::2X", "%1, %2, %3, [%5], [%6], p", "l", "r"(a_scales),
-               "r"(b_scales));
+           "r"(b_scales));
 }
 
 #undef ATTN_MMA
@@ -122,10 +127,13 @@ __device__ void mma_mxfp4(uint32_t sum, uint64_t a, uint64_t b, uint32_t a_scale
 
 // 32 columns of this thread's lane. With the wait in the same statement, no use can move before it.
 __device__ inline void load(uint32_t address, float* x) {
-  asm volatile("tcgen05.ld.sync.aligned.32x32b.x32.b32 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13,"
-               " %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30,"
-               " %31}, [%32]; tcgen05.wait::ld.sync.aligned;"
-               : ATTN_SIXTEEN("=f", x, 0), ATTN_SIXTEEN("=f", x, 16) : "r"(address) : "memory");
+  asm volatile(
+      "tcgen05.ld.sync.aligned.32x32b.x32.b32 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13,"
+      " %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30,"
+      " %31}, [%32]; tcgen05.wait::ld.sync.aligned;"
+      : ATTN_SIXTEEN("=f", x, 0), ATTN_SIXTEEN("=f", x, 16)
+      : "r"(address)
+      : "memory");
 }
 
 // 16 lanes, from a multiple of 16, by 2 kCount columns, in the layout of Hopper's accumulators (attn/sm90/wgmma.cuh).
@@ -134,13 +142,18 @@ __device__ void load_fragment(uint32_t address, float (&x)[kCount]) {
   static_assert(kCount == 8 || kCount % 32 == 0);
   if constexpr (kCount == 8) {
     asm volatile("tcgen05.ld.sync.aligned.16x256b.x2.b32 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
-                 : ATTN_FOUR("=f", x, 0), ATTN_FOUR("=f", x, 4) : "r"(address) : "memory");
+                 : ATTN_FOUR("=f", x, 0), ATTN_FOUR("=f", x, 4)
+                 : "r"(address)
+                 : "memory");
   }
 #pragma unroll
   for (int i = 0; i + 32 <= kCount; i += 32) {
-    asm volatile("tcgen05.ld.sync.aligned.16x256b.x8.b32 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13,"
-                 " %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, [%32];"
-                 : ATTN_SIXTEEN("=f", x, i), ATTN_SIXTEEN("=f", x, i + 16) : "r"(address + 2 * i) : "memory");
+    asm volatile(
+        "tcgen05.ld.sync.aligned.16x256b.x8.b32 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13,"
+        " %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, [%32];"
+        : ATTN_SIXTEEN("=f", x, i), ATTN_SIXTEEN("=f", x, i + 16)
+        : "r"(address + 2 * i)
+        : "memory");
   }
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
 #pragma unroll
@@ -149,14 +162,18 @@ __device__ void load_fragment(uint32_t address, float (&x)[kCount]) {
 
 // 4 columns of this thread's lane.
 __device__ inline void store(uint32_t address, uint4 x) {
-  asm volatile("tcgen05.st.sync.aligned.32x32b.x4.b32 [%4], {%0, %1, %2, %3};"
-               ::"r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(address) : "memory");
+  asm volatile("tcgen05.st.sync.aligned.32x32b.x4.b32 [%4], {%0, %1, %2, %3};" ::"r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w),
+               "r"(address)
+               : "memory");
 }
 
 // 16 columns.
 __device__ inline void store(uint32_t address, const uint32_t* x) {
-  asm volatile("tcgen05.st.sync.aligned.32x32b.x16.b32 [%16], {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12,"
-               " %13, %14, %15};" ::ATTN_SIXTEEN("r", x, 0), "r"(address) : "memory");
+  asm volatile(
+      "tcgen05.st.sync.aligned.32x32b.x16.b32 [%16], {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12,"
+      " %13, %14, %15};" ::ATTN_SIXTEEN("r", x, 0),
+      "r"(address)
+      : "memory");
 }
 
 #undef ATTN_SIXTEEN

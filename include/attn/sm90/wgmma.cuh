@@ -31,8 +31,7 @@ __device__ inline uint64_t advance(uint64_t descriptor, uint32_t bytes) {
 
 template <class Atom, size_t... kIndex>
 __device__ void issue(float* d, const uint32_t* a, uint64_t b, bool accumulate, std::index_sequence<kIndex...>) {
-  Atom::fma(a[0], a[1], a[2], a[3], b, d[kIndex]...,
-            accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  Atom::fma(a[0], a[1], a[2], a[3], b, d[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 template <class T, Major kMajorB, int kHalfN>

@@ -52,7 +52,7 @@ struct State {
   uint32_t in_flight[kColumns / 32][kMostThreads];  // a bit for each column of those
   Queue queues[kMostThreads / 32];
   Copy copies[kCopies];
-  uint32_t buckets[kBuckets];  // the last copy, by its barrier
+  uint32_t buckets[kBuckets];      // the last copy, by its barrier
   uint32_t awaited[kMostThreads];  // an mbarrier's address, or a named barrier's number plus 1
   uint32_t waits_ended[kMostThreads], ended_waits[kMostThreads / 32][kLogged];
   Control control;

@@ -10,12 +10,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
 
-from attn_core._dispatch.choice import explain
-from attn_core._dispatch.declarations import Implementation
-from attn_core._dispatch.discovery import registry
-from attn_core._dispatch.errors import short_name
+from attn_core._dispatch import choice, declarations, discovery, errors
 from attn_core.plugin.conformance import Inputs, Scenario, require
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -29,7 +25,7 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Case:
-    implementation: Implementation
+    implementation: declarations.Implementation
     name: str
     scenario: Scenario
     dtype: torch.dtype
@@ -37,14 +33,14 @@ class Case:
 
     def __str__(self) -> str:
         sizes = (f"{name}{size}" for name, size in self.dims.items())
-        return "-".join([self.implementation.op, self.name, short_name(self.dtype), *sizes])
+        return "-".join([self.implementation.op, self.name, errors.short_name(self.dtype), *sizes])
 
     def inputs(self, device: torch.device) -> Inputs:
         return Inputs(device, self.dtype, self.dims, torch.Generator().manual_seed(zlib.crc32(str(self).encode())))
 
 
-def cases_of(implementation: Implementation) -> list[Case]:
-    op, supports = registry().op(implementation.op), implementation.supports
+def cases_of(implementation: declarations.Implementation) -> list[Case]:
+    op, supports = discovery.registry().op(implementation.op), implementation.supports
     sizes = [sorted(supports.dims.get(name, SIZES_WHEN_ANY.get(name, (typical,)))) for name, typical in op.dims.items()]
     sizes = [[x for x in each if x in SIZES_WHEN_MANY] or each if len(each) > 8 else each for each in sizes]
     scenarios = pkgutil.resolve_name(op.cases) if op.cases else {}
@@ -61,15 +57,15 @@ def cases_of(implementation: Implementation) -> list[Case]:
 def hostile_conditions() -> Iterator[None]:
     """Uninitialised tensors hold NaN, so an element left unwritten shows, and bad indices reach the kernel."""
 
-    def poisoned(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def wrapper(*args: Any, **kwargs: Any) -> Tensor:
+    def poisoned(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor:
             tensor = allocate(*args, **kwargs)
             return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
 
         return wrapper
 
     with contextlib.ExitStack() as stack:
-        for owner, name in ((torch, "empty"), (torch, "empty_like"), (Tensor, "new_empty")):
+        for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
             stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
         stack.enter_context(mock.patch.dict("os.environ", ATTN_CHECK="0"))
         yield
@@ -79,7 +75,7 @@ def run_case(case: Case, device: torch.device) -> None:
     """Raises AssertionError if a result is wrong, and Declined if the case does not apply."""
     problem, backend = case.scenario(case.inputs(device)), case.implementation.name
     with hostile_conditions():
-        candidate = next(each for each in explain(problem.launch, backend).candidates if each.name == backend)
+        candidate = next(each for each in choice.explain(problem.launch, backend).candidates if each.name == backend)
         require(not candidate.fixable, f"{backend} is made for this case, but {'; '.join(candidate.reasons)}")
         if candidate.reasons:
             raise Declined("; ".join(candidate.reasons))

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from attn_core._conformance import Case, Declined, cases_of, run_case
-from attn_core._dispatch import devices
-from attn_core._dispatch.discovery import registry
+from attn_core._dispatch import devices, discovery
 
 __all__ = ["conformance_test"]
 
@@ -18,7 +17,7 @@ def conformance_test(backend: str, *, device: torch.device | str | None = None) 
     It runs on `device`; by default on the current GPU if there is one that the backend supports, else on the CPU.
     Cases that the declaration rules out are skipped with its reasons.
     """
-    cases = [case for implementation in registry().named(backend) for case in cases_of(implementation)]
+    cases = [case for implementation in discovery.registry().named(backend) for case in cases_of(implementation)]
 
     @pytest.mark.parametrize("case", cases, ids=str)
     def test(case: Case) -> None:

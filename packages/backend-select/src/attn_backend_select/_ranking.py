@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from attn_backend_select._rules import details_of, widths_of
 from attn_backend_select._tuning import tuning_file
-from attn_core.plugin import Call, Implementation
-from attn_core.plugin.ranking import Versions
+from attn_core.plugin import Call, Implementation, ranking
 
 _FEW_QUERIES, _FEW_KEYS = 64, 16
 _MOST_SCORES_OF_MATH = 2**24
@@ -62,7 +61,7 @@ def by_rules(call: Call, implementations: Sequence[Implementation]) -> list[str]
     return [each.name for each in ranked]
 
 
-def rank(call: Call, implementations: Sequence[Implementation], versions: Versions) -> list[str]:
+def rank(call: Call, implementations: Sequence[Implementation], versions: ranking.Versions) -> list[str]:
     """What `attn tune` timed comes first, and what it found wrong comes last."""
     names = by_rules(call, implementations)
     seconds, wrong = tuning_file.measured(call, versions)

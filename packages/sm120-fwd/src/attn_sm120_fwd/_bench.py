@@ -12,8 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attn_core import AttentionArgs, attention, masks
 from attn_core.plugin import Race, Suite
 from attn_sm120_fwd import prepare_mask
-from attn_sm120_fwd._backends.mma import tiling
-from attn_sm120_fwd._backends.mma.forward import Launch
+from attn_sm120_fwd._backends.mma import forward, tiling
 
 _TOKENS, _DOCUMENT, _WINDOW, _OURS = 16384, 2048, 1024, "sm120.mma"
 _CELLS = [
@@ -75,7 +74,7 @@ def _dense_race(
     machine = tiling.Machine(real.sms, _SM120_BYTES, real.shared_bytes) if is_padded else real
 
     def ours() -> Tensor:
-        return Launch.of(AttentionArgs.checked(*workload.qkv, causal=causal)).run(machine)[0]
+        return forward.Launch.of(AttentionArgs.checked(*workload.qkv, causal=causal)).run(machine)[0]
 
     def flash() -> Tensor:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

@@ -8,10 +8,7 @@ import typer
 from torch import Tensor
 
 from attn_core import attention, explain, masks
-from attn_core.masks import Mask
-from attn_core.plugin import checks, default_device
-from attn_core.plugin.bench import duration, median_seconds
-from attn_core.plugin.cli import path_option, report
+from attn_core.plugin import bench, checks, cli, default_device
 from attn_sm120_fwd._backends.mma import plan, tiling
 
 EMPTY, PARTIAL, FULL = range(3)
@@ -31,7 +28,7 @@ def classes_of_plan(made: plan.Plan) -> Tensor:
     return bits.sum(2).flatten(1)[:, : -(-made.made_for[1] // made.made_for[3])].int()
 
 
-def _masks(tokens: int, device: torch.device) -> dict[str, Mask]:
+def _masks(tokens: int, device: torch.device) -> dict[str, masks.Mask]:
     return {
         "documents": masks.documents((torch.tensor([0, 0.15, 0.6, 0.7, 1], device=device) * tokens).int()),
         "prefix": masks.prefix_lm(tokens // 3, tokens, device=device),
@@ -55,7 +52,7 @@ def _draw(path: Path, cells: Tensor, classes: Tensor) -> None:
 def demo(
     mask: Annotated[str, typer.Option(help="documents, prefix, hstu or step.")] = "documents",
     tokens: Annotated[int, typer.Option(min=8, max=8192)] = 2048,
-    out: Annotated[Path, path_option(help="Folder for masks.png.")] = Path("attn-results"),
+    out: Annotated[Path, cli.path_option(help="Folder for masks.png.")] = Path("attn-results"),
 ) -> None:
     """Run attention on random tokens under a mask, and draw the tiles that the kernel skips."""
     device = default_device()
@@ -71,18 +68,18 @@ def demo(
     exact = attention(q.float(), k.float(), v.float(), mask=cells, backend="reference")
     error = (attention(q, k, v, mask=prepared) - exact).norm() / exact.norm()
     selected = explain(attention, q, k, v, mask=prepared).selected
-    seconds = median_seconds(
+    seconds = bench.median_seconds(
         {"": lambda: attention(q, k, v, mask=prepared)}, device, rounds=3, replays=made is not None
     )[""]
     _draw(out / "masks.png", cells, classes)
 
     empty, partial, full = (int((classes == kind).sum()) for kind in (EMPTY, PARTIAL, FULL))
-    report(
+    cli.report(
         f"Attention under the mask {mask!r}, over {tokens} random tokens",
         cells=f"{cells.float().mean():.0%} are visible",
         tiles=f"{empty} empty, {partial} partial, {full} full",
         backend=selected,
-        time=duration(seconds),
+        time=bench.duration(seconds),
         error=f"{error:.2%} against the reference in fp32 (relative L2)",
         picture=out / "masks.png",
     )

@@ -16,8 +16,8 @@ struct Fp8Piece {
     const uint32_t bits = piece.largest<kBlock / kPiece>(floor);
     const uint32_t exponent = bits < kInfiniteBits ? mla::e4m3_exponent(bits) : kLargestExponent;
     const auto word = [&](int i) {
-      return mla::to_e4m3(piece.x[i], piece.x[i + 1], exponent) |
-             mla::to_e4m3(piece.x[i + 2], piece.x[i + 3], exponent) << 16;
+      return mla::to_e4m3(piece.x[i], piece.x[i + 1], exponent) | mla::to_e4m3(piece.x[i + 2], piece.x[i + 3], exponent)
+                                                                      << 16;
     };
     return {{word(0), word(4), word(8), word(12)}, exponent};
   }
@@ -36,8 +36,8 @@ struct Mxfp4Piece {
     for (int i = 0; i < kPiece; ++i) {
       // The magnitudes step by 0.5 up to 2, by 1 up to 4, and then by 2. Adding 2^23 rounds, ties to even.
       const float size = fabsf(piece.x[i]) * scale_of(254 - exponent);
-      const float index = fminf(fminf(fmaf(size, 2, 0x1p23f), size + (0x1p23f + 2)),
-                                fminf(fmaf(size, 0.5f, 0x1p23f + 4), 0x1p23f + 7));
+      const float index =
+          fminf(fminf(fmaf(size, 2, 0x1p23f), size + (0x1p23f + 2)), fminf(fmaf(size, 0.5f, 0x1p23f + 4), 0x1p23f + 7));
       words[i / 8] |= (__float_as_uint(index) & 7 | __float_as_uint(piece.x[i]) >> 28 & 8) << i % 8 * 4;
     }
     return {{words[0], words[1]}, exponent};

@@ -6,12 +6,9 @@ from typing import Annotated
 import typer
 
 from attn_core import explain
-from attn_core.plugin import default_device
-from attn_core.plugin.bench import duration, median_seconds
-from attn_core.plugin.cli import name_of, report
+from attn_core.plugin import bench, cli, default_device
 from attn_sparse_mla_v4 import V4Config
-from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
-from attn_sparse_mla_v4._bench.workloads import WINDOW, Shape, Workload
+from attn_sparse_mla_v4._bench import layer_workload, workloads
 
 _RATIO, _TOPK = 4, 512
 _SMALL = replace(V4Config.flash(), hidden_size=256, heads=8, q_rank=128, o_groups=2, o_rank=128, index_topk=64)
@@ -25,19 +22,21 @@ def demo(
 ) -> None:
     """Decode one token for each request, from a window and selected compressed entries of random content."""
     device, entries = default_device(), context // _RATIO
-    workload = Workload(Shape(heads=heads, topk=min(_TOPK, entries), keys=entries, requests=requests, tokens=1), device)
+    workload = workloads.Workload(
+        workloads.Shape(heads=heads, topk=min(_TOPK, entries), keys=entries, requests=requests, tokens=1), device
+    )
     error = workload.error(workload.run(backend))
     selected = explain(workload.run, backend).selected
     timed = {"step": lambda: workload.run(backend)}
-    seconds = median_seconds(timed, device, rounds=9, replays=selected != "reference")["step"]
+    seconds = bench.median_seconds(timed, device, rounds=9, replays=selected != "reference")["step"]
     megabytes = sum(pool.cache.numel() for pool in workload.pools) / 1e6
 
-    report(
+    cli.report(
         "Sparse MLA decode on random caches",
         input=f"{requests} requests of {context} tokens, {heads} heads; {megabytes:.1f} MB of FP8 cache",
-        rows=f"each query sees a window of {WINDOW}, and {workload.shape.topk} of {entries} entries",
-        backend=f"{selected}, on {name_of(device)}{' (plain PyTorch, not built for speed)' * (selected == 'reference')}",
-        time=duration(seconds),
+        rows=f"each query sees a window of {workloads.WINDOW}, and {workload.shape.topk} of {entries} entries",
+        backend=cli.running_on(selected, device),
+        time=bench.duration(seconds),
         error=f"{error:.2%} against the reference in fp32 (relative L2)",
     )
 
@@ -50,16 +49,16 @@ def layer_demo(
     """Run a CSA layer with random FP8 weights on one batch that mixes prefill and decode."""
     device = default_device()
     config, model = (V4Config.flash(), "V4-Flash") if device.type == "cuda" else (_SMALL, "a small model")
-    workload = LayerWorkload(config, [(0, prefill), *[(context, 1)] * requests], device)
+    workload = layer_workload.LayerWorkload(config, [(0, prefill), *[(context, 1)] * requests], device)
     kernels = [call for call in workload.calls() if call.func.namespace != "aten"]
     on_reference = sum("reference" in call.func.name() for call in kernels)
     error = workload.error(workload.run(), workload.selection())
-    seconds = median_seconds({"step": workload.run}, device, rounds=3, replays=False)["step"]
+    seconds = bench.median_seconds({"step": workload.run}, device, rounds=3, replays=False)["step"]
 
-    report(
+    cli.report(
         f"A CSA layer of {model}, with random weights",
         input=f"a prefill of {prefill} tokens, and {requests} decode steps after {context}",
-        stages=f"{len(kernels)} calls on {name_of(device)}, {on_reference} of them on the reference in plain PyTorch",
-        time=f"{duration(seconds)}, without a CUDA graph",
+        stages=cli.running_on(f"{len(kernels)} calls, {on_reference} of them on the reference", device),
+        time=f"{bench.duration(seconds)}, without a CUDA graph",
         error=f"{error:.2%} against the reference on the same selection (relative L2)",
     )

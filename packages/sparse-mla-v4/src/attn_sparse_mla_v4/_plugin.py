@@ -1,6 +1,5 @@
 """What this package offers attn-core. The entry point `sparse-mla-v4` refers to PLUGIN."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -41,7 +40,7 @@ SM90 = Implementation(
 
 def _leaves_sms_to_the_producer(call: Call, _: object) -> Iterable[str]:
     bound, sms = dict(call.dims).get("waiting_sms"), call.device.multiprocessors
-    if bound is not None and not 0 < bound < (sms or math.inf):
+    if bound is not None and not 0 < bound < (sms or torch.inf):
         yield (
             f"max_sms is {bound or None}; with signals.q_ready it takes fewer than all SMs{f' ({sms})' * bool(sms)}, "
             "or the waiting call would starve its producer"

@@ -6,8 +6,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from attn_core import KVPool, QueryRope, sparse_mla
-from attn_core.plugin import checks
-from attn_core.plugin.distributed import checked_together, process_group
+from attn_core.plugin import checks, distributed
 
 __all__ = ["sharded_sparse_mla"]
 
@@ -44,7 +43,7 @@ def sharded_sparse_mla(
         group: a process group or one-dimensional mesh; by default all ranks.
         check: first compare the ranks' arguments on the host, so that all raise if one is at fault.
     """
-    group = process_group(group)
+    group = distributed.process_group(group)
 
     def attend() -> tuple[tuple[Tensor, Tensor], dict[str, object], int]:
         checks.check_flag("return_lse", return_lse)
@@ -60,7 +59,7 @@ def sharded_sparse_mla(
         }
         return part, {**facts, "the use of sink": sink is not None, "the use of q_rope": q_rope is not None}, 0
 
-    out, lse = checked_together(attend, group)[0] if check else attend()[0]
+    out, lse = distributed.checked_together(attend, group)[0] if check else attend()[0]
     lses = lse.new_empty(dist.get_world_size(group), *lse.shape)
     dist.all_gather(list(lses), lse, group)
     with torch.no_grad():

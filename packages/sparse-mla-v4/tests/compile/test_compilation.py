@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiled import built_image, built_images, compile_triton, has_a_twin
+from compiled import built_image, compile_triton, has_a_twin
 
 from attn_sparse_mla_v4._plugin import TRITON
 
@@ -26,15 +26,9 @@ def test_triton_kernels(arch):
         assert kernel["shared"] <= 99 * 1024, kernel
 
 
-@pytest.fixture(scope="module")
-def images(tmp_path_factory):
-    """10.3 is built from the same source as 10.0, and only by the release."""
-    return built_images(HERE.parent, tmp_path_factory.mktemp("wheel"), "9.0a;10.0a")
-
-
-def test_the_blackwell_image(images):
-    """A wrong architecture guard would leave an empty kernel."""
-    usage, functions = images["sm_100a"]
+def test_the_blackwell_image(tmp_path):
+    """A wrong architecture guard would leave an empty kernel. 10.3 has the same source, and only a release builds it."""
+    usage, functions = built_image(HERE.parent, tmp_path, "10.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     for name, count, product in [
         ("mla_sm100.*Li1E", 2, "UTCHMMA.WS"),
@@ -48,8 +42,8 @@ def test_the_blackwell_image(images):
         assert all(product in code and "LDTM" in code for code in kernels), name
 
 
-def test_the_hopper_image(images):
-    usage, functions = images["sm_90a"]
+def test_the_hopper_image(tmp_path):
+    usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 6
     products = [code for code in functions if re.search("v4_(linear|frontend|root)", code.partition("\n")[0])]

@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
 ]
 
-BACKENDS = "attn_sparse_mla_v4.backends"
+BACKENDS = "attn_sparse_mla_v4._backends"
 INTERPRETED = replace(
     TRITON, name="mla.interpreted", supports=replace(TRITON.supports, min_capability=None, dtypes=(torch.float16,))
 )
@@ -34,10 +34,10 @@ CASES += [x for x in cases_of(LOGITS) if x.name.removeprefix("mxfp4_") in LOGITS
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
     monkeypatch.setattr(registry(), "implementations", [*registry().implementations, INTERPRETED, LOGITS])
-    monkeypatch.setattr(f"{BACKENDS}.triton_kernels.tuning.capability", lambda device: (8, 0))
+    monkeypatch.setattr(f"{BACKENDS}.triton.tuning.capability", lambda device: (8, 0))
     monkeypatch.setattr(f"{BACKENDS}.schedule.multiprocessors", lambda device: 4)
     clock = lambda: tl.full([], time.monotonic_ns(), tl.int64)  # noqa: E731
-    monkeypatch.setattr(f"{BACKENDS}.triton_kernels.signals.nanoseconds", clock)
+    monkeypatch.setattr(f"{BACKENDS}.triton.kernels.signals.nanoseconds", clock)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -48,7 +48,7 @@ def test_conformance(case):
 @pytest.mark.parametrize(("tiling", "splits"), [(NARROWEST, 1), (NARROWEST, 11), (WIDEST, 1), (WIDEST, 3)])
 @pytest.mark.parametrize("name", ["lengths", "two_pools", "fp8_out", "no_index"])
 def test_any_cut(name, tiling, splits, monkeypatch):
-    monkeypatch.setattr(f"{BACKENDS}.triton_kernels.tuning.capability", lambda device: (9, 0))
+    monkeypatch.setattr(f"{BACKENDS}.triton.tuning.capability", lambda device: (9, 0))
     with forcing(tiling, splits):
         run_case(next(case for case in CASES if case.name == name), torch.device("cpu"))
 

@@ -8,8 +8,8 @@ namespace attn::vsa {
 
 // The key blocks of each query block.
 struct Lists {
-  Strided indices;   // of the query blocks from `dense_blocks` on
-  Strided counts;    // absent: every list has `max_count` entries
+  Strided indices;  // of the query blocks from `dense_blocks` on
+  Strided counts;   // absent: every list has `max_count` entries
   int max_count;
   int dense_blocks;  // so many leading query blocks list every key block
 

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from attn_core.plugin import checks, custom_op
-from attn_core.plugin.distributed import checked_together, process_group
+from attn_core.plugin import checks, custom_op, distributed
 from attn_vsa._attention import (
     checked_activations,
     checked_prefix,
@@ -89,7 +88,7 @@ def _agreed_lengths(
         }
         return (tensors, options), facts, tensors[0].shape[1]
 
-    (tensors, options), lengths = checked_together(describe, group)
+    (tensors, options), lengths = distributed.checked_together(describe, group)
     if given is not None and list(given) != lengths:
         raise ValueError(f"lengths is {list(given)}; it takes the numbers of tokens that the ranks' q have, {lengths}")
     if sum(lengths) != (tokens := sum(options["prefix"]) + math.prod(options["grid"])):
@@ -152,7 +151,7 @@ def ulysses_attention(
         group: a process group or one-dimensional mesh; by default all ranks.
         lengths: each rank's L_rank, which `torch.compile` needs to trace the call. It is checked.
     """
-    group = process_group(group)
+    group = distributed.process_group(group)
     ranks = dist.get_world_size(group)
     options: dict[str, Any] = dict(
         zip(_OPTIONS, (grid, sparsity, topk, tile, prefix, scale, deterministic, backend), strict=True)

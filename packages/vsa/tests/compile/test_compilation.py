@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiled import built_images, compile_triton, has_a_twin, shared_memory_limit
+from compiled import built_image, compile_triton, has_a_twin, shared_memory_limit
 
 from attn_vsa._plugin import TRITON
 
@@ -37,21 +37,9 @@ def test_other_lists_and_lengths_reuse_the_triton_kernels():
     assert others == [first] * 3
 
 
-@pytest.fixture(scope="module")
-def images(tmp_path_factory):
-    return built_images(HERE.parent, tmp_path_factory.mktemp("wheel"), "9.0a;10.0a;10.3a")
-
-
-def test_each_listed_architecture_has_an_image_with_its_code_alone(images):
-    assert sorted(images) == ["sm_100a", "sm_103a", "sm_90a"]
-    for target, (usage, _) in images.items():
-        assert set(re.findall(r"arch = (\w+)", usage)) == {target}
-
-
-@pytest.mark.parametrize("target", ["sm_100a", "sm_103a"])
-def test_the_blackwell_images(images, target):
-    """A wrong architecture guard would leave an empty kernel."""
-    usage, functions = images[target]
+def test_the_blackwell_image(tmp_path):
+    """A wrong architecture guard would leave an empty kernel. 10.3 has the same source, and only a release builds it."""
+    usage, functions = built_image(HERE.parent, tmp_path, "10.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     for name in ("forward", "gradients.*QuerySchedule", "gradients.*KeySchedule"):
         kernels = [code for code in functions if re.search(f"block_sparse_{name}", code.partition("\n")[0])]
@@ -60,8 +48,8 @@ def test_the_blackwell_images(images, target):
             assert all(instruction in code for instruction in ("UTCHMMA.WS", "LDTM", "STTM", "UTMALDG"))
 
 
-def test_the_hopper_image(images):
-    usage, functions = images["sm_90a"]
+def test_the_hopper_image(tmp_path):
+    usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     # The waits of one step, times the tile shapes. ptxas waits after every product when it runs out of registers.
     for name, waits in {"forward": 2 * 4, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():

@@ -1,5 +1,3 @@
-"""`attn bench`."""
-
 import pkgutil
 from pathlib import Path
 from typing import Annotated
@@ -7,22 +5,17 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_core._cli import bench_report, report
-from attn_core._cli.bench_report import SuiteResult
-from attn_core._cli.output import progress, show_table
-from attn_core._dispatch import devices
-from attn_core._dispatch.declarations import Command
-from attn_core._dispatch.discovery import registry
-from attn_core._dispatch.errors import one_of
+from attn_core._cli import bench_report, output, report
+from attn_core._dispatch import declarations, devices, discovery, errors
 from attn_core.plugin.bench import Suite, run_race
 from attn_core.plugin.cli import make_out, path_option, say
 
 
-def _run_suite(command: Command, device: torch.device, rounds: int) -> SuiteResult:
+def _run_suite(command: declarations.Command, device: torch.device, rounds: int) -> bench_report.SuiteResult:
     can_run = device.type == "cuda" or not command.needs_gpu
     suite: Suite = pkgutil.resolve_name(command.target)(device) if can_run else Suite(notes=["It needs a GPU."])
-    result = SuiteResult(command.name, command.help, list(suite.notes))
-    with progress() as bar:
+    result = bench_report.SuiteResult(command.name, command.help, list(suite.notes))
+    with output.progress() as bar:
         for number, build in enumerate(bar.track(suite.races, description=command.name), start=1):
             try:
                 result.rows.append(run_race(build(), device, rounds))
@@ -40,15 +33,15 @@ def bench(
     only_list: Annotated[bool, typer.Option("--list", help="Name the suites and stop.")] = False,
 ) -> None:
     """Check our backends and each installed peer against the reference, then time them in turns."""
-    known = {each.name: each for plugin in registry().plugins for each in plugin.benchmarks}
+    known = {each.name: each for plugin in discovery.registry().plugins for each in plugin.benchmarks}
     if not known:
         raise ValueError(
             "no installed plugin has a benchmark; install one, or run `attn doctor` to see why it is missing"
         )
     if unknown := [name for name in suites or () if name not in known]:
-        raise ValueError(f"suite is {unknown[0]!r}; it takes {one_of(known)}")
+        raise ValueError(f"suite is {unknown[0]!r}; it takes {errors.one_of(known)}")
     if only_list:
-        show_table("Suites", [["Name", "Measures"], *([each.name, each.help] for each in known.values())])
+        output.show_table("Suites", [["Name", "Measures"], *([each.name, each.help] for each in known.values())])
         return
 
     make_out(out)
@@ -56,7 +49,7 @@ def bench(
     for name in dict.fromkeys(suites or known):
         results.append(result := _run_suite(known[name], devices.default_device(), rounds))
         if result.rows:
-            show_table(f"{name}: {result.help}", bench_report.table(result))
+            output.show_table(f"{name}: {result.help}", bench_report.table(result))
         for remark in bench_report.remarks(result):
             say(f"{name}: {remark}", "yellow")
     if not any(result.rows for result in results):

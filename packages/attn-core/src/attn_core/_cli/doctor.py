@@ -8,12 +8,9 @@ import torch
 import typer
 
 from attn_core._cli.output import show_table
-from attn_core._dispatch import devices, images, resolution, settings, verdicts
-from attn_core._dispatch.declarations import Implementation
+from attn_core._dispatch import declarations, devices, discovery, images, resolution, settings, verdicts
 from attn_core._dispatch.devices import Device
-from attn_core._dispatch.discovery import registry
-from attn_core.plugin import stand_ins
-from attn_core.plugin.cli import say
+from attn_core.plugin import cli, stand_ins
 
 
 def machine() -> dict[str, str]:
@@ -32,14 +29,14 @@ def _gpus(gpus: list[Device]) -> list[str]:
         lines = [[str(i), gpu.name, gpu.arch, str(gpu.multiprocessors)] for i, gpu in enumerate(gpus)]
         show_table("GPUs", [["Index", "Name", "Architecture", "SMs"], *lines])
         return []
-    say("GPUs: none that PyTorch can use, so the reference serves.\n", "bold")
+    cli.say("GPUs: none that PyTorch can use, so the reference serves.\n", "bold")
     if torch.version.cuda is None and devices.driver_cuda_version():
         return ["an NVIDIA driver is installed, but this PyTorch is built without CUDA; install a CUDA build of torch"]
     return []
 
 
 def _plugins() -> list[str]:
-    installed = registry().installed
+    installed = discovery.registry().installed
     lines = [[each.name, each.distribution, "skipped" if each.problem else "loaded"] for each in installed]
     show_table("Plugins", [["Name", "Distribution", "State"], *(lines or [["none", "", ""]])])
     return [
@@ -59,7 +56,7 @@ def _problem_of(check: Callable[..., object], *arguments: object) -> list[str]:
 
 def _built_images() -> list[str]:
     lines, problems = [], []
-    for package in registry().packages_with_images:
+    for package in discovery.registry().packages_with_images:
         problems += (unreadable := _problem_of(images.images_of, package))
         if not (built := [] if unreadable else images.images_of(package)):
             lines.append([package, *(("unknown", "unreadable") if unreadable else ("none", "built without images"))])
@@ -71,11 +68,11 @@ def _built_images() -> list[str]:
     return problems
 
 
-def _state(implementation: Implementation, device: Device) -> tuple[str, list[str]]:
+def _state(implementation: declarations.Implementation, device: Device) -> tuple[str, list[str]]:
     if refusals := implementation.supports.device_refusals(device):
         return refusals[0], []
-    if (library := implementation.library) and (refusal := library.refusal(registry().versions)):
-        if library.name not in registry().versions:
+    if (library := implementation.library) and (refusal := library.refusal(discovery.registry().versions)):
+        if library.name not in discovery.registry().versions:
             return refusal, []
         return "has a problem", [f"{refusal}; install one of those, or remove it"]
     if resolution.is_left_out(implementation):
@@ -89,7 +86,7 @@ def _state(implementation: Implementation, device: Device) -> tuple[str, list[st
 
 def _backends(present: list[Device]) -> list[str]:
     lines, problems = [], []
-    for implementation in (each for op in registry().ops for each in registry().ranked(op)):
+    for implementation in (each for op in discovery.registry().ops for each in discovery.registry().ranked(op)):
         states = [_state(implementation, device) for device in present]
         lines.append([implementation.op, implementation.name, *(state for state, _ in states)])
         problems += [f"{implementation.name}: {problem}" for _, found in states for problem in found]
@@ -103,21 +100,21 @@ def _settings_and_cache() -> list[str]:
         *stand_ins.switch_problems(),
         *_problem_of(settings.switch, "ATTN_AOT_ONLY"),
         *_problem_of(settings.switch, "ATTN_CHECK"),
-        *(_problem_of(registry().named, pinned, "ATTN_BACKEND") if pinned else ()),
+        *(_problem_of(discovery.registry().named, pinned, "ATTN_BACKEND") if pinned else ()),
         *(each for path in sorted(verdicts.records_dir().glob("*.json")) for each in _problem_of(verdicts.read, path)),
     ]
 
 
 def doctor() -> None:
     """List GPUs, plugins, images and backends, and say how to mend what is wrong."""
-    say(", ".join(f"{name} {value}" for name, value in machine().items()) + "\n")
+    cli.say(", ".join(f"{name} {value}" for name, value in machine().items()) + "\n")
     gpus = [devices.query(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
     present = list(dict.fromkeys(gpus)) or [Device("cpu")]
     problems = [*_gpus(gpus), *_plugins(), *_built_images(), *_backends(present), *_settings_and_cache()]
     if not problems:
-        say("No problems found.", "green")
+        cli.say("No problems found.", "green")
         return
-    say("Problems", "bold red")
+    cli.say("Problems", "bold red")
     for problem in dict.fromkeys(problems):
-        say(f"- {problem}")
+        cli.say(f"- {problem}")
     raise typer.Exit(1)

@@ -1,5 +1,3 @@
-"""`attn explain`."""
-
 import json
 from dataclasses import replace
 from typing import Annotated
@@ -7,19 +5,14 @@ from typing import Annotated
 import typer
 
 from attn_core._cli.output import show_table
-from attn_core._dispatch import devices, gpus, libraries, settings
-from attn_core._dispatch.declarations import Call
+from attn_core._dispatch import declarations, devices, discovery, errors, gpus, libraries, resolution, settings
 from attn_core._dispatch.details import Details, sizes_of
-from attn_core._dispatch.discovery import registry
-from attn_core._dispatch.errors import one_of
-from attn_core._dispatch.resolution import Explanation, explain_call
-from attn_core.plugin import checks
-from attn_core.plugin.cli import check_attention, dtype_named, layout_named, say
+from attn_core.plugin import checks, cli
 
 Size = Annotated[int, typer.Option(min=1)]
 
 
-def _as_json(explanation: Explanation) -> dict[str, object]:
+def _as_json(explanation: resolution.Explanation) -> dict[str, object]:
     candidates = [
         {"name": each.name, "supported": each.supported, "reasons": each.reasons} for each in explanation.candidates
     ]
@@ -27,7 +20,7 @@ def _as_json(explanation: Explanation) -> dict[str, object]:
     return {"op": call.op, "call": str(call), "selected": explanation.selected, "candidates": candidates}
 
 
-def _show_matrix(explanations: list[Explanation]) -> None:
+def _show_matrix(explanations: list[resolution.Explanation]) -> None:
     lines = [["GPU", "Such as", "Shared memory", "Selected", "Also valid"]]
     for explanation in explanations:
         device, selected = explanation.call.device, explanation.selected
@@ -65,17 +58,17 @@ def explain(
 ) -> None:
     """Say which backend would serve a call, and why not the others."""
     kind, layout, kv_heads, value_dim = (
-        dtype_named(dtype),
-        layout_named(layout),
+        cli.dtype_named(dtype),
+        cli.layout_named(layout),
         kv_heads or heads,
         value_dim or head_dim,
     )
-    check_attention(heads, kv_heads, dropout)
+    cli.check_attention(heads, kv_heads, dropout)
     if block_size not in checks.BLOCK_SIZES:
-        raise ValueError(f"block size is {block_size}; it takes {one_of(checks.BLOCK_SIZES)}")
+        raise ValueError(f"block size is {block_size}; it takes {errors.one_of(checks.BLOCK_SIZES)}")
     if matrix and gpu is not None:
         raise ValueError(f"gpu is {gpu!r}; --matrix covers every known GPU and takes none")
-    assumed = None if assume is None else libraries.versions_of(registry().libraries, assume)
+    assumed = None if assume is None else libraries.versions_of(discovery.registry().libraries, assume)
     names = [devices.arch_name(each) for each in gpus.ARCHITECTURES] if matrix else [] if gpu is None else [gpu]
     targets = [devices.describe(name) for name in names]
     targets = targets or [replace(devices.query(devices.default_device()), described=assumed is not None)]
@@ -84,12 +77,15 @@ def explain(
     flags = {"gqa": heads != kv_heads, "causal": causal, "value_dim": value_dim != head_dim}
     flags |= {"sequences": layout != "dense", "dropout": dropout > 0}
     used = {*(name for name, is_used in flags.items() if is_used), *(feature or ())}
-    every_op = [name for name, each in registry().ops.items() if each.differentiable or not training]
-    if op is not None and training and not registry().op(op).differentiable:
-        raise ValueError(f"op is {op!r}, which has no gradients; with --training it takes {one_of(every_op)}")
-    ops = [registry().op(name) for name in ([op] if op else ["attention"] if as_json or matrix or used else every_op)]
+    every_op = [name for name, each in discovery.registry().ops.items() if each.differentiable or not training]
+    if op is not None and training and not discovery.registry().op(op).differentiable:
+        raise ValueError(f"op is {op!r}, which has no gradients; with --training it takes {errors.one_of(every_op)}")
+    ops = [
+        discovery.registry().op(name)
+        for name in ([op] if op else ["attention"] if as_json or matrix or used else every_op)
+    ]
     if unknown := sorted(used - set(ops[0].features)):
-        raise ValueError(f"feature is {unknown[0]!r}; {ops[0].name} takes {one_of(ops[0].features)}")
+        raise ValueError(f"feature is {unknown[0]!r}; {ops[0].name} takes {errors.one_of(ops[0].features)}")
     if unset := [name for name in feature or () if name in flags and not flags[name] and name != "causal"]:
         raise ValueError(f"feature is {unset[0]!r}; that is set by --kv-heads, --value-dim, --layout or --dropout")
 
@@ -99,12 +95,12 @@ def explain(
         dims = tuple((dim, sizes.get(dim, typical)) for dim, typical in each.dims.items())
         features = tuple(name for name in each.features if name in used)
         details = Details(*lengths, value_dim, dropout, layout) if each.name == "attention" else None
-        calls = [Call(each.name, device, kind, dims, features, training, details) for device in targets]
-        answers = [explain_call(call, pinned, source, assumed=assumed, thorough=True) for call in calls]
+        calls = [declarations.Call(each.name, device, kind, dims, features, training, details) for device in targets]
+        answers = [resolution.explain_call(call, pinned, source, assumed=assumed, thorough=True) for call in calls]
         if as_json:
             by_gpu = {answer.call.device.arch: _as_json(answer) for answer in answers}
-            say(json.dumps(by_gpu if matrix else _as_json(answers[0]), indent=2))
+            cli.say(json.dumps(by_gpu if matrix else _as_json(answers[0]), indent=2))
         elif matrix:
             _show_matrix(answers)
         else:
-            say(f"{answers[0]}\n")
+            cli.say(f"{answers[0]}\n")

@@ -13,9 +13,7 @@ from attn_core._cli.bench import bench
 from attn_core._cli.doctor import doctor
 from attn_core._cli.explain import explain
 from attn_core._cli.verify import verify
-from attn_core._dispatch.declarations import Command
-from attn_core._dispatch.discovery import registry
-from attn_core._dispatch.errors import one_of
+from attn_core._dispatch import declarations, discovery, errors
 from attn_core.plugin.cli import say
 
 _HELP = {"help_option_names": ["-h", "--help"]}
@@ -38,7 +36,7 @@ def _new_app(**options: Any) -> typer.Typer:
 def _show_versions(is_asked: bool) -> None:
     if is_asked:
         say(f"attn-core {metadata.version('attn-core')}")
-        for distribution in sorted({each.distribution for each in registry().installed}):
+        for distribution in sorted({each.distribution for each in discovery.registry().installed}):
             say(distribution)
         raise typer.Exit
 
@@ -51,7 +49,9 @@ def _options(
     """Sparse and masked attention for PyTorch."""
 
 
-def _run_plugin_command(command: Command, name: str, arguments: list[str], epilog: str | None = None) -> None:
+def _run_plugin_command(
+    command: declarations.Command, name: str, arguments: list[str], epilog: str | None = None
+) -> None:
     app = _new_app()
     app.command(epilog=epilog, context_settings=_HELP)(pkgutil.resolve_name(command.target))
     app(arguments, prog_name=name)
@@ -59,18 +59,20 @@ def _run_plugin_command(command: Command, name: str, arguments: list[str], epilo
 
 def demo(context: typer.Context) -> None:
     """Run a plugin's demo: attn demo [NAME] [OPTIONS]."""
-    found = sorted((each for plugin in registry().plugins for each in plugin.demos), key=lambda each: -each.priority)
+    found = sorted(
+        (each for plugin in discovery.registry().plugins for each in plugin.demos), key=lambda each: -each.priority
+    )
     if not found:
         raise ValueError("no installed plugin has a demo; install one, or run `attn doctor` to see why it is missing")
     demos, arguments = {each.name: each for each in found}, list(context.args)
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else found[0].name
     if name not in demos:
-        raise ValueError(f"demo is {name!r}; it takes {one_of(demos)}")
+        raise ValueError(f"demo is {name!r}; it takes {errors.one_of(demos)}")
     listing = "; ".join(f"{each.name} ({each.help})" for each in found)
     _run_plugin_command(demos[name], f"attn demo {name}", arguments, f"Demos: {listing}.")
 
 
-def _delegate(command: Command) -> Callable[[typer.Context], None]:
+def _delegate(command: declarations.Command) -> Callable[[typer.Context], None]:
     def run(context: typer.Context) -> None:
         _run_plugin_command(command, f"attn {command.name}", context.args)
 
@@ -79,7 +81,7 @@ def _delegate(command: Command) -> Callable[[typer.Context], None]:
 
 def _build_app() -> typer.Typer:
     app = _new_app(no_args_is_help=True, callback=_options)
-    for command in (each for plugin in registry().plugins for each in plugin.commands):
+    for command in (each for plugin in discovery.registry().plugins for each in plugin.commands):
         app.command(command.name, help=command.help, **_PASS_THROUGH)(_delegate(command))
     app.command(**_PASS_THROUGH)(demo)
     for function in (bench, doctor, verify, explain):

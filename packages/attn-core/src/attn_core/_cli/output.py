@@ -1,5 +1,3 @@
-"""Tables and progress bars."""
-
 from collections.abc import Sequence
 
 from rich import box

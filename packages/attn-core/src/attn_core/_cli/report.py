@@ -4,8 +4,7 @@ import contextlib
 from pathlib import Path
 
 from attn_core._cli.doctor import machine
-from attn_core._dispatch import devices, images
-from attn_core._dispatch.discovery import registry
+from attn_core._dispatch import devices, discovery, images
 
 FOLDER = Path("attn-results")
 
@@ -14,7 +13,7 @@ def facts() -> dict[str, str]:
     """The machine, and the images that serve on it."""
     device = devices.query(devices.default_device())
     found = machine() | ({"architecture": device.arch} if device.capability else {})
-    for package in registry().packages_with_images:
+    for package in discovery.registry().packages_with_images:
         with contextlib.suppress(images.ImageError):
             image = images.find(package, device)
             found[f"{package} image"] = f"{image.target} {image.sha256[:12]} (CUDA {image.cuda_major})"

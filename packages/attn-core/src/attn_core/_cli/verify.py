@@ -14,12 +14,8 @@ from typing import Annotated
 import torch
 import typer
 
-from attn_core._cli import report, verify_worker
-from attn_core._cli.output import progress
-from attn_core._dispatch import devices, resolution, verdicts
-from attn_core._dispatch.declarations import REFERENCE, Implementation
-from attn_core._dispatch.discovery import registry
-from attn_core._dispatch.errors import is_out_of_memory
+from attn_core._cli import output, report, verify_worker
+from attn_core._dispatch import declarations, devices, discovery, errors, resolution, verdicts
 from attn_core.plugin.cli import path_option, say
 
 
@@ -30,7 +26,7 @@ class Outcome:
 
 
 def run_worker(
-    implementation: Implementation, device: torch.device, timeout: float, advance: Callable[[int], None]
+    implementation: declarations.Implementation, device: torch.device, timeout: float, advance: Callable[[int], None]
 ) -> Outcome:
     command = [sys.executable, "-m", verify_worker.__name__, implementation.op, implementation.name, str(device)]
     outcome, case, expired = Outcome(), "start-up", threading.Event()
@@ -48,7 +44,7 @@ def run_worker(
         try:
             for line in process.stdout or ():
                 if not line.startswith(verify_worker.PREFIX):
-                    if not is_out_of_memory(last_words[0]):  # PyTorch adds advice below such an error
+                    if not errors.is_out_of_memory(last_words[0]):  # PyTorch adds advice below such an error
                         last_words.extend(line.strip().splitlines())
                     continue
                 event = json.loads(line.removeprefix(verify_worker.PREFIX))
@@ -70,17 +66,17 @@ def run_worker(
 
 
 def _verify_one(
-    implementation: Implementation, device: torch.device, timeout: float, tell: Callable[..., None]
+    implementation: declarations.Implementation, device: torch.device, timeout: float, tell: Callable[..., None]
 ) -> bool:
     facts, title = devices.query(device), f"{implementation.name} ({implementation.op})"
     obstacles = implementation.supports.device_refusals(facts)
-    if (library := implementation.library) and (refusal := library.refusal(registry().versions)):
+    if (library := implementation.library) and (refusal := library.refusal(discovery.registry().versions)):
         obstacles.append(refusal)
     if obstacles := obstacles or resolution.installation_problems(implementation, facts, pinned=True):
         tell(f"{title}: cannot run: {'; '.join(obstacles)}", "red")
         return False
 
-    with progress() as bar:
+    with output.progress() as bar:
         task = bar.add_task(title, total=None)
         outcome = run_worker(implementation, device, timeout, lambda total: bar.update(task, total=total, advance=1))
     tally = outcome.tally
@@ -91,7 +87,7 @@ def _verify_one(
     tell(f"{title} on {facts.name or facts.arch}: {counts}", "red" if outcome.failures else "green")
     for failure in outcome.failures:
         tell(f"  {failure}")
-    if outcome.failures and all(map(is_out_of_memory, outcome.failures)):
+    if outcome.failures and all(map(errors.is_out_of_memory, outcome.failures)):
         tell("  Not recorded, since the device ran out of memory; free some and run it again", "yellow")
         return False
     try:
@@ -127,12 +123,12 @@ def verify(
     """Run the conformance cases on this machine's GPU, or else its CPU, and record the result."""
     device = devices.default_device()
     if backends:
-        chosen = [each for name in backends for each in registry().named(name)]
+        chosen = [each for name in backends for each in discovery.registry().named(name)]
     else:
-        ours = [each for each in registry().implementations if not each.library]
+        ours = [each for each in discovery.registry().implementations if not each.library]
         here = [each for each in ours if not each.supports.device_refusals(devices.query(device))]
         allowed = [each for each in here if not resolution.forbidden(each) and not resolution.is_left_out(each)]
-        chosen = [each for each in allowed if each.name != REFERENCE] or allowed
+        chosen = [each for each in allowed if each.name != declarations.REFERENCE] or allowed
     lines: list[str] = []
 
     def tell(line: str, *style: str) -> None:

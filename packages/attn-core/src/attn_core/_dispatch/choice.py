@@ -9,11 +9,8 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 
-from attn_core._dispatch import devices, resolution, settings
-from attn_core._dispatch.declarations import Call
+from attn_core._dispatch import declarations, devices, discovery, resolution, settings
 from attn_core._dispatch.details import Details
-from attn_core._dispatch.discovery import registry
-from attn_core._dispatch.resolution import Explanation
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,7 +47,7 @@ class _Scope(threading.local):
 class _Explained(BaseException):
     """Unwinds the call that `explain` makes, just before an implementation would run."""
 
-    def __init__(self, explanation: Explanation) -> None:
+    def __init__(self, explanation: resolution.Explanation) -> None:
         self.explanation = explanation
 
 
@@ -76,15 +73,17 @@ def _choose(*description: Any) -> str:
         return _chosen[key]
 
     name, device, dtype, dims, used, needs_grad, details, backend, scope_pin, explaining = description
-    op = registry().op(name)
+    op = discovery.registry().op(name)
     op.check_words("the call", dict(dims), used)
     features, details = tuple(each for each in op.features if each in used), Details(*details) if details else None
-    call = Call(name, devices.query(device), dtype, dims, features, needs_grad and op.differentiable, details)
+    call = declarations.Call(
+        name, devices.query(device), dtype, dims, features, needs_grad and op.differentiable, details
+    )
     pins = {"backend": backend, "use_backend": scope_pin, "ATTN_BACKEND": settings.pinned_backend()}
     source = next((source for source, name in pins.items() if name is not None), "backend")
     pinned = pins[source]
     if pinned is not None and source != "backend" and op.auxiliary:
-        pinned = pinned if any(each.op == name for each in registry().named(pinned, source)) else None
+        pinned = pinned if any(each.op == name for each in discovery.registry().named(pinned, source)) else None
     explanation = resolution.explain_call(call, pinned, source, thorough=explaining)
     if explaining:
         raise _Explained(explanation)
@@ -103,7 +102,7 @@ def _name_of(attribute: str) -> str:
 @_constant
 def implements(backend: str, op: str) -> bool:
     """Whether an installed backend declares the op."""
-    return any(each.op == op for each in registry().named(backend))
+    return any(each.op == op for each in discovery.registry().named(backend))
 
 
 def _lasting_pin(call: tuple[object, ...], pinned: str | None) -> str | None:
@@ -168,7 +167,7 @@ def forget_choices() -> None:
     """For when what is installed or tuned has changed."""
     _chosen.clear()
     _plans.clear()
-    vars(registry()).pop("versions", None)
+    vars(discovery.registry()).pop("versions", None)
 
 
 @contextlib.contextmanager
@@ -178,7 +177,7 @@ def use_backend(name: str | None) -> Iterator[None]:
     A call that the pinned backend cannot serve raises UnsupportedError. None lifts an enclosing `use_backend`.
     """
     if name is not None:
-        registry().named(name)
+        discovery.registry().named(name)
     previous, _scope.pinned = _scope.pinned, name
     try:
         yield
@@ -186,7 +185,7 @@ def use_backend(name: str | None) -> Iterator[None]:
         _scope.pinned = previous
 
 
-def explain(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
+def explain(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> resolution.Explanation:
     """Say which backend `function(*args, **kwargs)` would use, and why not the others.
 
     The function runs up to its first attention op, whose kernel is not launched. Print the result, or read

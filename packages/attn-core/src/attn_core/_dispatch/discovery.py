@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 
-from attn_core._dispatch.core_ops import CORE
+from attn_core._dispatch import core_ops, errors
 from attn_core._dispatch.declarations import API_VERSION, REFERENCE, Command, Implementation, Op, Plugin
-from attn_core._dispatch.errors import UnsupportedError, one_of, warn_once
 from attn_core._dispatch.libraries import Library, Versions, versions_of
 
 GROUP = "attn_kernels.plugins"
@@ -47,7 +46,7 @@ class Registry:
 
     def op(self, name: str) -> Op:
         if name not in self.ops:
-            raise ValueError(f"op is {name!r}; it takes {one_of(self.ops)}")
+            raise ValueError(f"op is {name!r}; it takes {errors.one_of(self.ops)}")
         return self.ops[name]
 
     def ranked(self, op: str) -> list[Implementation]:
@@ -61,7 +60,9 @@ class Registry:
         if not found:
             known = sorted({each.name for each in self.implementations})
             skipped = "".join(f"\n  plugin {each.name} {each.problem}" for each in self.installed if each.problem)
-            raise UnsupportedError(f"{source} is {backend!r}; the installed backends are {one_of(known)}{skipped}")
+            raise errors.UnsupportedError(
+                f"{source} is {backend!r}; the installed backends are {errors.one_of(known)}{skipped}"
+            )
         return found
 
     def add(self, plugin: Plugin) -> None:
@@ -77,7 +78,7 @@ class Registry:
         taken = {(each.op, each.name) for each in self.implementations}
         for each in added:
             if each.op not in ops:
-                raise ValueError(f"{each.name} has the op {each.op!r}; it takes {one_of(ops)}")
+                raise ValueError(f"{each.name} has the op {each.op!r}; it takes {errors.one_of(ops)}")
             ops[each.op].check_words(each.name, each.supports.dims, each.supports.features)
             if (each.op, each.name) in taken:
                 raise ValueError(f"declares {each.name} for {each.op}, which exists already")
@@ -108,7 +109,7 @@ def _install(registry: Registry, entry: EntryPoint) -> Installed:
 
 def discover(entries: Iterable[EntryPoint]) -> Registry:
     registry = Registry()
-    registry.add(CORE)
+    registry.add(core_ops.CORE)
     # A plugin may serve another's op, so one that names an unknown op is tried again for as long as that helps.
     results: dict[EntryPoint, Installed] = {}
     waiting = sorted(entries, key=lambda entry: (entry.name, entry.value))
@@ -119,7 +120,7 @@ def discover(entries: Iterable[EntryPoint]) -> Registry:
     registry.installed = list(results.values())
     for each in registry.installed:
         if each.problem:
-            warn_once(f"Skipped the plugin {each.name} ({each.distribution}), which {each.problem}")
+            errors.warn_once(f"Skipped the plugin {each.name} ({each.distribution}), which {each.problem}")
     return registry
 
 

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attn_core._dispatch import devices
-from attn_core._dispatch.devices import Device
-from attn_core._dispatch.errors import one_of
+from attn_core._dispatch import devices, errors
 
 MANIFEST_FORMAT = 1
 _TARGET = re.compile(r"sm_(\d+)(\d)([af]?)")
@@ -89,14 +87,17 @@ def images_of(package: str) -> list[Image]:
     return images
 
 
-def lacking(package: str, device: Device) -> str:
-    built, wanted = one_of(image.target for image in images_of(package)), ".".join(map(str, device.capability or ()))
+def lacking(package: str, device: devices.Device) -> str:
+    built, wanted = (
+        errors.one_of(image.target for image in images_of(package)),
+        ".".join(map(str, device.capability or ())),
+    )
     return (
         f'{package} has no image for {device.arch} (it has {built}); reinstall it with TORCH_CUDA_ARCH_LIST="{wanted}"'
     )
 
 
-def find(package: str, device: Device) -> Image:
+def find(package: str, device: devices.Device) -> Image:
     """The package's best image for the device, checked against its manifest."""
     if device.capability is None:
         raise ImageError(f"device is {device.arch}; images run on NVIDIA GPUs")
@@ -115,7 +116,7 @@ def find(package: str, device: Device) -> Image:
 
 
 @functools.cache
-def load(package: str, device: Device) -> Any:
+def load(package: str, device: devices.Device) -> Any:
     """Load the image for a device. Its exported functions are attributes of the result."""
     image = find(package, device)
     try:

@@ -6,12 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from attn_core._dispatch import images, settings, verdicts
+from attn_core._dispatch import discovery, errors, images, libraries, settings, verdicts
 from attn_core._dispatch.declarations import REFERENCE, Call, Implementation
 from attn_core._dispatch.devices import Device
-from attn_core._dispatch.discovery import registry
-from attn_core._dispatch.errors import UnsupportedError, warn_once
-from attn_core._dispatch.libraries import Versions
 
 
 @dataclass(frozen=True)
@@ -121,7 +118,7 @@ def installation_problems(implementation: Implementation, device: Device, *, pin
     return problems
 
 
-def assess(implementation: Implementation, call: Call, versions: Versions, *, pinned: bool) -> Candidate:
+def assess(implementation: Implementation, call: Call, versions: libraries.Versions, *, pinned: bool) -> Candidate:
     library, supports = implementation.library, implementation.supports
     reasons, unsuited = supports.refusals(call), library.refusal(versions) if library else None
     if implementation.rules and not unsuited and not supports.device_refusals(call.device):
@@ -137,10 +134,10 @@ def assess(implementation: Implementation, call: Call, versions: Versions, *, pi
     return Candidate(implementation.name, tuple(reasons), fixable=bool(reasons))
 
 
-def _ranked(call: Call, versions: Versions) -> list[Implementation]:
+def _ranked(call: Call, versions: libraries.Versions) -> list[Implementation]:
     """A plugin's ranking only sorts, so no preference can leave a call unserved."""
-    ranked = registry().ranked(call.op)
-    ranking = next((plugin.ranking for plugin in registry().plugins if plugin.ranking), None)
+    ranked = discovery.registry().ranked(call.op)
+    ranking = next((plugin.ranking for plugin in discovery.registry().plugins if plugin.ranking), None)
     places = {name: place for place, name in enumerate(ranking(call, ranked, versions))} if ranking else {}
     return sorted(ranked, key=lambda each: places.get(each.name, len(places)))
 
@@ -159,7 +156,7 @@ def explain_call(
     pinned: str | None,
     pin_source: str = "backend",
     *,
-    assumed: Versions | None = None,
+    assumed: libraries.Versions | None = None,
     thorough: bool = False,
 ) -> Explanation:
     """Assess every implementation, and import the chosen one, so that a broken one is passed over.
@@ -167,7 +164,7 @@ def explain_call(
     `thorough` also imports the libraries of those that rank lower. With a described device and `assumed` versions,
     nothing is imported, and the answer does not depend on this machine.
     """
-    versions = registry().versions if assumed is None else assumed
+    versions = discovery.registry().versions if assumed is None else assumed
     if pinned is None and call.details and call.details.dropout:
         # Each backend draws its own numbers, and checkpointing repeats a call with gradients that had none.
         learns_bias = bool({"sink", "alibi"} & set(call.features))
@@ -181,7 +178,7 @@ def explain_call(
         candidates[each.name] = _tried(each, call) if candidate.supported and is_asked else candidate
         is_open = is_open and not (is_next and candidates[each.name].supported)
     if pinned is not None:
-        other_op = registry().named(pinned, pin_source)[0].op
+        other_op = discovery.registry().named(pinned, pin_source)[0].op
         candidates.setdefault(pinned, Candidate(pinned, (f"implements {other_op}, not {call.op}",)))
     return Explanation(call, pinned, tuple(candidates.values()))
 
@@ -190,7 +187,7 @@ def choose(explanation: Explanation) -> Implementation:
     """Act on an explanation: raise if nothing serves, and warn once if something faster could."""
     call, selected = explanation.call, explanation.selected
     if selected is None:
-        raise UnsupportedError(
+        raise errors.UnsupportedError(
             f"{explanation}\nChange the call, or remove the pin to let a backend that accepts it serve."
         )
     if explanation.pinned is None:
@@ -198,7 +195,9 @@ def choose(explanation: Explanation) -> Implementation:
         reasons = "".join(f"\n  {each.name}: {reason}" for each in passed_over for reason in each.reasons)
         if selected == REFERENCE and call.device.type not in ("cpu", "meta"):
             reasons = reasons or " No other backend is installed."
-            warn_once(f"{call.op} runs on the reference, which is slow on {call.device.arch}.{reasons}")
+            errors.warn_once(f"{call.op} runs on the reference, which is slow on {call.device.arch}.{reasons}")
         elif any(each.fixable for each in passed_over):
-            warn_once(f"{call.op} runs on {selected}, although a preferred backend is made for this call.{reasons}")
-    return next(each for each in registry().ranked(call.op) if each.name == selected)
+            errors.warn_once(
+                f"{call.op} runs on {selected}, although a preferred backend is made for this call.{reasons}"
+            )
+    return next(each for each in discovery.registry().ranked(call.op) if each.name == selected)

@@ -6,10 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from attn_core._dispatch import devices, images, settings
-from attn_core._dispatch.declarations import Implementation
-from attn_core._dispatch.devices import Device
-from attn_core._dispatch.errors import warn_once
+from attn_core._dispatch import declarations, devices, errors, images, settings
 
 RECORD_FORMAT = 1
 
@@ -19,7 +16,7 @@ def records_dir() -> Path:
     return settings.cache_dir() / "verified" / f"v{RECORD_FORMAT}"
 
 
-def _subject(implementation: Implementation, device: Device) -> dict[str, str]:
+def _subject(implementation: declarations.Implementation, device: devices.Device) -> dict[str, str]:
     return {
         "op": implementation.op,
         "backend": implementation.name,
@@ -44,7 +41,7 @@ def read(path: Path) -> bool:
     return record["passed"]
 
 
-def outcome(implementation: Implementation, device: Device) -> bool | None:
+def outcome(implementation: declarations.Implementation, device: devices.Device) -> bool | None:
     """Whether `attn verify` passed for this very image, GPU and driver; None if it has not run."""
     path = _path(_subject(implementation, device))
     if not os.path.exists(path):
@@ -52,11 +49,11 @@ def outcome(implementation: Implementation, device: Device) -> bool | None:
     try:
         return read(path)
     except ValueError as error:
-        warn_once(str(error))
+        errors.warn_once(str(error))
         return None
 
 
-def record(implementation: Implementation, device: Device, passed: bool) -> None:
+def record(implementation: declarations.Implementation, device: devices.Device, passed: bool) -> None:
     subject = _subject(implementation, device)
     path = _path(subject)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_core._dispatch.choice import explain
-from attn_core._dispatch.declarations import REFERENCE
+from attn_core._dispatch import choice, declarations
 from attn_core.plugin.conformance import Inputs, require
 
 # What FastVideo's tests allow: relative L2 errors, the share by which a norm may be off, and lse's largest error.
@@ -74,7 +73,7 @@ class QkvProblem:
 
     def _accepts(self, backend: str, with_lse: bool, needs_grad: bool) -> bool:
         qkv = [x.detach().requires_grad_(needs_grad) for x in self.qkv]
-        return explain(self._call(backend, with_lse), *qkv).selected == backend
+        return choice.explain(self._call(backend, with_lse), *qkv).selected == backend
 
     def launch(self, backend: str) -> Tensor:
         return self._call(backend, False)(*self.qkv)
@@ -85,7 +84,7 @@ class QkvProblem:
         grad_out = self.inputs.normal(*q.shape[:3], v.shape[3]) if self._accepts(backend, with_lse, True) else None
         got = _results(self._call(backend, with_lse), self.qkv, grad_out)
         wide = [x.to(torch.float64 if q.dtype == torch.float32 else torch.float32) for x in self.qkv]
-        exact = _results(self._call(REFERENCE, with_lse), wide, grad_out)
+        exact = _results(self._call(declarations.REFERENCE, with_lse), wide, grad_out)
         if self.options.get("dropout"):
             plainly = partial(self.plain, kept=_kept(self, self._call(backend, with_lse), grad_out is not None))
             inferred, exact = got["out"], exact | _results(plainly, wide, grad_out)

@@ -73,5 +73,6 @@ def report(title: str, **lines: object) -> None:
     say("\n".join(f"  {name:9}{text}" for name, text in lines.items()))
 
 
-def name_of(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+def running_on(backend: str | None, device: torch.device) -> str:
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    return f"{backend}, on {where}{' (plain PyTorch, not built for speed)' * (backend == 'reference')}"

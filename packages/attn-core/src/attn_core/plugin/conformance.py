@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -17,19 +16,19 @@ class Inputs:
     dims: Mapping[str, int]
     generator: torch.Generator
 
-    def normal(self, *shape: int) -> Tensor:
+    def normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
 
     def gain(self, wanted: float) -> float:
         """A factor for q and k. At 16, lse nears 1000, whose fp32 rounding is too coarse for fp32 gradients."""
         return min(wanted, 4) if self.dtype == torch.float32 else wanted
 
-    def qkv(self, batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> list[Tensor]:
+    def qkv(self, batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> list[torch.Tensor]:
         shapes = [(queries, heads), (keys, kv_heads), (keys, kv_heads)]
         return [self.normal(batch, *shape, self.dims["head_dim"]) for shape in shapes]
 
 
-def require(condition: bool | Tensor, message: str) -> None:
+def require(condition: bool | torch.Tensor, message: str) -> None:
     if not condition:
         raise AssertionError(message)
 

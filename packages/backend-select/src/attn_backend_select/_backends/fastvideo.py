@@ -10,11 +10,10 @@ from torch.nn.functional import pad
 
 from attn_backend_select._backends import _layout
 from attn_core import BlockSparseArgs, masks
-from attn_core.plugin import Call, custom_op
-from attn_core.plugin.stand_ins import original
+from attn_core.plugin import Call, custom_op, stand_ins
 
 _from_indices, _cuda_backward, _cuda_kernels = (
-    original("fastvideo_kernel.block_sparse_attn", name)
+    stand_ins.original("fastvideo_kernel.block_sparse_attn", name)
     for name in ("block_sparse_attn_from_indices", "block_sparse_attn_backward_sm90", "_get_sm90_ops")
 )
 _BLOCK = 64

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from attn_backend_select._backends._flash_family import Piece, attend
-from attn_backend_select._backends._layout import Results
+from attn_backend_select._backends import _flash_family, _layout
 from attn_core import AttentionArgs
 from attn_core.plugin.stand_ins import original
 
@@ -13,8 +12,8 @@ _dense = original("flash_attn.flash_attn_interface", "flash_attn_func")
 _packed = original("flash_attn.flash_attn_interface", "flash_attn_varlen_func")
 
 
-def forward(args: AttentionArgs) -> Results:
-    def kernel(piece: Piece) -> Results:
+def forward(args: AttentionArgs) -> _layout.Results:
+    def kernel(piece: _flash_family.Piece) -> _layout.Results:
         q, k, v, slopes, packing, window, with_lse = piece
         options: dict[str, Any] = {"dropout_p": args.dropout, "softmax_scale": args.scale, "causal": args.causal}
         # Only those in use, since older releases lack some.
@@ -31,4 +30,4 @@ def forward(args: AttentionArgs) -> Results:
         )
         return (result[0], result[1]) if with_lse else (result, None)
 
-    return attend(kernel, args)
+    return _flash_family.attend(kernel, args)

@@ -6,14 +6,11 @@ import inspect
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
-from attn_backend_select._backends._flash_family import Piece, attend
-from attn_backend_select._backends._layout import Results
+from attn_backend_select._backends import _flash_family, _layout
 from attn_backend_select._rules import details_of, widths_of
 from attn_core import AttentionArgs
-from attn_core.plugin import Call
-from attn_core.plugin.stand_ins import original
+from attn_core.plugin import Call, stand_ins
 
 
 def _module(name: str) -> str | None:
@@ -23,7 +20,10 @@ def _module(name: str) -> str | None:
 
 
 _INTERFACE, _CONFIG = _module("flash_attn_interface") or "flash_attn_interface", _module("flash_attn_config")
-_dense, _packed = original(_INTERFACE, "flash_attn_func"), original(_INTERFACE, "flash_attn_varlen_func")
+_dense, _packed = (
+    stand_ins.original(_INTERFACE, "flash_attn_func"),
+    stand_ins.original(_INTERFACE, "flash_attn_varlen_func"),
+)
 _FLAGS = importlib.import_module(_CONFIG).CONFIG["build_flags"] if _CONFIG else {}
 _LEFT_OUT = {name.partition("DISABLE_")[2].upper() for name, is_set in _FLAGS.items() if is_set}
 
@@ -48,8 +48,8 @@ def left_out(call: Call) -> Iterator[str]:
         yield "was built from a commit that returns no lse"
 
 
-def forward(args: AttentionArgs) -> Results:
-    def kernel(piece: Piece) -> Results:
+def forward(args: AttentionArgs) -> _layout.Results:
+    def kernel(piece: _flash_family.Piece) -> _layout.Results:
         q, k, v, _, packing, window, with_lse = piece
         is_training = q.requires_grad or k.requires_grad or v.requires_grad
         # With 0 splits it cuts the keys of a few queries among the SMs, but cannot be traced.
@@ -67,8 +67,8 @@ def forward(args: AttentionArgs) -> Results:
             deterministic=torch.are_deterministic_algorithms_enabled(),
             **({"return_attn_probs": True} if with_lse else {}),
         )
-        return (result, None) if isinstance(result, Tensor) else (result[0], result[1] if with_lse else None)
+        return (result, None) if isinstance(result, torch.Tensor) else (result[0], result[1] if with_lse else None)
 
     has_pair = "HDIMDIFF192" not in _LEFT_OUT and (args.q.shape[3], args.v.shape[3]) == (192, 128)
     takes_pair = has_pair and args.q.is_cuda and torch.cuda.get_device_capability(args.q.device) == (9, 0)
-    return attend(kernel, args, takes_pair=takes_pair)
+    return _flash_family.attend(kernel, args, takes_pair=takes_pair)

@@ -2,8 +2,7 @@
 
 import torch
 
-from attn_backend_select._backends._flash_family import Piece, attend
-from attn_backend_select._backends._layout import Results
+from attn_backend_select._backends import _flash_family, _layout
 from attn_core import AttentionArgs
 from attn_core.plugin.stand_ins import original
 
@@ -11,8 +10,8 @@ _dense, _packed = original("flash_attn.cute", "flash_attn_func"), original("flas
 _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 
 
-def forward(args: AttentionArgs) -> Results:
-    def kernel(piece: Piece) -> Results:
+def forward(args: AttentionArgs) -> _layout.Results:
+    def kernel(piece: _flash_family.Piece) -> _layout.Results:
         q, k, v, _, packing, window, with_lse = piece
         # To FlashAttention-4, a side of -1 is a bound like any other.
         sides = tuple(None if side < 0 else side for side in window)
@@ -37,4 +36,4 @@ def forward(args: AttentionArgs) -> Results:
         args = args._replace(k=k.repeat_interleave(group, dim=2), v=v.repeat_interleave(group, dim=2))
     # Its backward rounds the head dim up to 16 in one kernel and to 32 in the next. Where those differ, it is wrong.
     multiple = 32 if is_training else 8
-    return attend(kernel, args, takes_pair=is_pair, multiple=multiple)
+    return _flash_family.attend(kernel, args, takes_pair=is_pair, multiple=multiple)

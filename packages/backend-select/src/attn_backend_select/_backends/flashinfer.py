@@ -7,15 +7,13 @@ import shutil
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 from torch.nn.functional import pad
 
 from attn_backend_select._backends._layout import Results, fits, in_pieces
 from attn_core import AttentionArgs
-from attn_core.plugin import Call, aligned
-from attn_core.plugin.stand_ins import original
+from attn_core.plugin import Call, aligned, stand_ins
 
-_prefill = original("flashinfer", "single_prefill_with_kv_cache")
+_prefill = stand_ins.original("flashinfer", "single_prefill_with_kv_cache")
 
 
 def cannot_build(_call: Call) -> Iterator[str]:
@@ -35,7 +33,7 @@ def forward(args: AttentionArgs) -> Results:
         "logits_soft_cap": args.softcap,
     }
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, _: None) -> Results:
+    def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, _: None) -> Results:
         out, lse = _prefill(
             *(aligned(x.transpose(0, 1).flatten(1, 2), fits) for x in (q, k, v)), **options, return_lse=True
         )

@@ -10,11 +10,11 @@ from torch.nn.functional import pad
 
 from attn_backend_select._backends import _layout
 from attn_core import SparseMlaArgs
-from attn_core.plugin import Call, caches, custom_op
-from attn_core.plugin.stand_ins import original
+from attn_core.plugin import Call, caches, custom_op, stand_ins
 
 _prefill, _decode, _metadata = (
-    original("flash_mla", name) for name in ("flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata")
+    stand_ins.original("flash_mla", name)
+    for name in ("flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata")
 )
 _TILE, _MOST_HEADS, _MOST_GATHERED = 128, 128, 2**27
 _BY_QUERY, _LENGTHS = ("q", "indices", "extra_indices", "out", "lse", "max_logits"), ("lengths", "extra_lengths")

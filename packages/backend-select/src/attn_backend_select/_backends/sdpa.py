@@ -13,8 +13,7 @@ from attn_backend_select._backends._flash_family import Piece, attend
 from attn_backend_select._backends._layout import Results, in_pieces
 from attn_backend_select._rules import details_of, widths_of
 from attn_core import AttentionArgs
-from attn_core.plugin import Call
-from attn_core.plugin.softmax import full_precision
+from attn_core.plugin import Call, softmax
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float, float, bool], Results]
 """Takes q, k and v with the heads first, a bias, top-left causal, the scale, dropout and whether the lse is needed."""
@@ -113,7 +112,7 @@ def efficient(
 def math(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, dropout: float, needs_lse: bool
 ) -> Results:
-    with full_precision(q):
+    with softmax.full_precision(q):
         out, _ = _aten._scaled_dot_product_attention_math(
             q, k, v, bias, dropout, is_causal, scale=scale, enable_gqa=True
         )

@@ -1,7 +1,4 @@
-"""`attn tune`."""
-
 import itertools
-import math
 import os
 from typing import Annotated
 
@@ -10,8 +7,7 @@ import typer
 
 from attn_backend_select._tuning import tuning_file
 from attn_backend_select._tuning.workloads import STANDARD, Shape, Workload
-from attn_core.plugin import default_device, ranking
-from attn_core.plugin.bench import duration, run_race
+from attn_core.plugin import bench, default_device, ranking
 from attn_core.plugin.cli import check_attention, dtype_named, layout_named, say
 
 _ROUNDS = 7
@@ -20,12 +16,12 @@ Sizes = Annotated[list[int] | None, typer.Option(min=1, help="Repeatable.")]
 
 def _tune(shape: Shape, device: torch.device) -> bool:
     workload = Workload(shape, device)
-    entries = run_race(workload.race(with_choice=False), device, _ROUNDS).entries
+    entries = bench.run_race(workload.race(with_choice=False), device, _ROUNDS).entries
     seconds = {each.name: each.seconds for each in entries if each.seconds}
     wrong = {each.name: each.failure for each in entries if each.failure}
     say(
         f"{shape}: "
-        + ", ".join(f"{name} {duration(seconds[name])}" for name in sorted(seconds, key=seconds.__getitem__))
+        + ", ".join(f"{name} {bench.duration(seconds[name])}" for name in sorted(seconds, key=seconds.__getitem__))
     )
     for name, failure in wrong.items():
         say(f"  {name}: {failure}", "yellow")
@@ -84,7 +80,7 @@ def tune(
     check_attention(heads, kv_heads or heads, dropout)
     if layout_named(layout) not in ("dense", "packed"):
         raise ValueError(f"layout is {layout!r}; attn tune takes bshd or thd")
-    if softcap is not None and not 0 < softcap < math.inf:
+    if softcap is not None and not 0 < softcap < torch.inf:
         raise ValueError(f"softcap is {softcap}; it takes a finite number above 0")
     if bool(queries) == standard:
         raise ValueError(f"queries is {queries or None}; attn tune takes either --queries, such as 2048, or --standard")

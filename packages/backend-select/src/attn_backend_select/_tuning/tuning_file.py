@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attn_core.plugin import Call, checks
-from attn_core.plugin.ranking import Versions, cache_dir, plugin_versions, warn_once
+from attn_core.plugin import Call, checks, ranking
 
 FORMAT = 1
 _KEY = ("gpu", "versions", "call")
@@ -25,10 +24,10 @@ class Measured(NamedTuple):
 
 
 def path() -> Path:
-    return cache_dir() / "tuning.json"
+    return ranking.cache_dir() / "tuning.json"
 
 
-def _key(call: Call, versions: Versions) -> Entry:
+def _key(call: Call, versions: ranking.Versions) -> Entry:
     described = {
         "op": call.op,
         "dtype": checks.short_name(call.dtype),
@@ -37,7 +36,7 @@ def _key(call: Call, versions: Versions) -> Entry:
     }
     return {
         "gpu": f"{call.device.name} {call.device.arch}".strip(),
-        "versions": {**plugin_versions(), **{name: str(version) for name, version in versions.items()}},
+        "versions": {**ranking.plugin_versions(), **{name: str(version) for name, version in versions.items()}},
         "call": {**described, "training": call.needs_grad, **{name: getattr(call.details, name) for name in _DETAILS}},
     }
 
@@ -69,21 +68,21 @@ def read() -> list[Entry]:
     return entries
 
 
-def measured(call: Call, versions: Versions) -> Measured:
+def measured(call: Call, versions: ranking.Versions) -> Measured:
     """Nothing for a described device, so that an answer about one is the same everywhere."""
     if call.device.described or call.details is None or not os.path.lexists(path()):
         return Measured({}, {})
     try:
         entries = read()
     except ValueError as error:
-        warn_once(f"{error}. Until then the rules choose.")
+        ranking.warn_once(f"{error}. Until then the rules choose.")
         entries = []
     key = _key(call, versions)
     entry = next((each for each in entries if all(each[name] == key[name] for name in _KEY)), None)
     return Measured({}, {}) if entry is None else Measured(entry["seconds"], entry["wrong"])
 
 
-def store(call: Call, versions: Versions, result: Measured) -> None:
+def store(call: Call, versions: ranking.Versions, result: Measured) -> None:
     """Replaces the call's entry and keeps the others, also those that another process adds meanwhile."""
     from filelock import FileLock
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_core import Sequences, attention, explain
-from attn_core.plugin import Race, checks
-from attn_core.plugin.ranking import Explanation
+from attn_core.plugin import Race, checks, ranking
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Workload:
         dropout = self.shape.dropout if dropout is None else dropout
         return self._results(self.qkv, self.grad_out, sequences=self.sequences, dropout=dropout, backend=backend)
 
-    def explain(self) -> Explanation:
+    def explain(self) -> ranking.Explanation:
         return explain(self.run, None)
 
     def _sample(self, x: Tensor, of_keys: bool) -> Tensor:

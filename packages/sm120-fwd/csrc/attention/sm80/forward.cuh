@@ -117,7 +117,8 @@ class Warp {
       for (int i = 0; i < 4 * kRowTiles; ++i) {
         const int m = i / 4, half = i % 2, first = 8 * n + i % 4 * 2;
         SoftmaxRow& row = softmax_[2 * m + half];
-        weights[m][i % 4] = row.weigh<T>(fmaf(scores[m][first], scale, -row.offset), fmaf(scores[m][first + 1], scale, -row.offset));
+        weights[m][i % 4] =
+            row.weigh<T>(fmaf(scores[m][first], scale, -row.offset), fmaf(scores[m][first + 1], scale, -row.offset));
       }
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
@@ -219,8 +220,7 @@ class Warp {
   __device__ bool has_grown(const float (&tops)[2 * kRowTiles], float scale) const {
     bool mine = false;
 #pragma unroll
-    for (int row = 0; row < 2 * kRowTiles; ++row)
-      mine |= softmax_[row].is_outgrown_by(__fmul_rn(tops[row], scale));
+    for (int row = 0; row < 2 * kRowTiles; ++row) mine |= softmax_[row].is_outgrown_by(__fmul_rn(tops[row], scale));
     return __any_sync(kBarrierleWarp, mine);
   }
 

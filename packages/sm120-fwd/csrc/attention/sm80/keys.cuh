@@ -56,12 +56,8 @@ class Keys {
 
   __device__ void load_whole_k(const Params& p, int tile, Tile& rows) const { load_whole(p.k, k_, tile, rows); }
   __device__ void load_whole_v(const Params& p, int tile, Tile& rows) const { load_whole(p.v, v_, tile, rows); }
-  __device__ void load_k(const Params& p, KeyTile tile, Tile& rows) const {
-    load(p, p.k, k_, tile.number, rows);
-  }
-  __device__ void load_v(const Params& p, KeyTile tile, Tile& rows) const {
-    load(p, p.v, v_, tile.number, rows);
-  }
+  __device__ void load_k(const Params& p, KeyTile tile, Tile& rows) const { load(p, p.k, k_, tile.number, rows); }
+  __device__ void load_v(const Params& p, KeyTile tile, Tile& rows) const { load(p, p.v, v_, tile.number, rows); }
 
   // The keys that the warp's row of this lane's number sees.
   __device__ void visible(const Params& p, KeyTile tile, uint32_t (&words)[Shape::kWords]) const {
@@ -133,8 +129,7 @@ class Keys {
   }
 
   // What does not exist arrives as zeros.
-  __device__ void load(const Params& p, const Heads& x, const uint16_t* start, int tile,
-                       Tile& rows) const {
+  __device__ void load(const Params& p, const Heads& x, const uint16_t* start, int tile, Tile& rows) const {
     const int first = fresh_thread() / kChunks, chunk = fresh_thread() % kChunks;
     if (all_agree(tile < whole_end_)) {
       load_whole(x, start, tile, rows);

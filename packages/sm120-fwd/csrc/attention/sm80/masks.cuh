@@ -44,8 +44,16 @@ struct Mask {
   static Mask of(int kind, const OptionalTensor& tensor, int block_queries, int block_keys) {
     if (!tensor.has_value()) return {};
     const Tensor x = tensor.value();
-    return {Kind(kind), attn::data<void>(x), x.size(0) > 1 ? x.stride(0) : 0, x.size(1) > 1 ? x.stride(1) : 0,
-            x.stride(2), x.stride(3), int(x.size(2)), int(x.size(3)), block_queries, block_keys};
+    return {Kind(kind),
+            attn::data<void>(x),
+            x.size(0) > 1 ? x.stride(0) : 0,
+            x.size(1) > 1 ? x.stride(1) : 0,
+            x.stride(2),
+            x.stride(3),
+            int(x.size(2)),
+            int(x.size(3)),
+            block_queries,
+            block_keys};
   }
 
   template <class T>

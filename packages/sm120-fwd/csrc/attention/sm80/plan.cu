@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kThreads) attention_plan(const __grid_constant
       }
     }
   }
-  const uint32_t any = __ballot_sync(kBarrierleWarp, sees_any && first < end), all = __ballot_sync(kBarrierleWarp, sees_all);
+  const uint32_t any = __ballot_sync(kBarrierleWarp, sees_any && first < end),
+                 all = __ballot_sync(kBarrierleWarp, sees_all);
   if (lane_id() == 0) p.plan.of_tile(batch, head, tile)[word] = {any, any & all};
 }
 
@@ -48,8 +49,16 @@ __global__ void __launch_bounds__(kThreads) attention_plan(const __grid_constant
 void plan(Tensor mask, Tensor words, int kind, int block_queries, int block_keys, int queries, int keys, int tile_rows,
           int tile_keys, int pack) {
   const int64_t items = words.size(0) * words.size(1) * words.size(2) * (words.size(3) / 2);
-  const Params params{Mask::of(kind, mask, block_queries, block_keys), Plan::of(words), items, int(words.size(1)),
-                      int(words.size(2)), queries, keys, tile_rows, tile_keys, pack};
+  const Params params{Mask::of(kind, mask, block_queries, block_keys),
+                      Plan::of(words),
+                      items,
+                      int(words.size(1)),
+                      int(words.size(2)),
+                      queries,
+                      keys,
+                      tile_rows,
+                      tile_keys,
+                      pack};
   launch<attention_plan, kThreads, 0>(Target(words), divide_up(items, kThreads / 32), params);
 }
 

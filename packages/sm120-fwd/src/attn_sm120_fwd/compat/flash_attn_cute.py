@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from attn_core import Sequences
-from attn_core.plugin import without_backward
-from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
+from attn_core.plugin import stand_ins, without_backward
 from attn_sm120_fwd._stand_ins import FLASH_ATTN_CUTE
 from attn_sm120_fwd.compat import _bounds, _repeatable
 
@@ -33,14 +32,18 @@ install = FLASH_ATTN_CUTE.install
 def _attend(given: dict[str, Any], sequences: Sequences | None) -> tuple[Tensor, Tensor | None]:
     for name, advice in _REFUSED.items():
         if given.get(name) is not None:
-            raise UnimplementedError(f"{name} is a {type(given[name]).__name__}; it takes only None here{advice}")
+            raise stand_ins.UnimplementedError(
+                f"{name} is a {type(given[name]).__name__}; it takes only None here{advice}"
+            )
     q, k, v, window = given["q"], given["k"], given["v"], given["window_size"]
     if isinstance(window, (Tensor, tuple, list)):
         window = tuple(operator.index(side) if isinstance(side, Tensor) else side for side in window)
         if any(isinstance(side, int) and side < -1 for side in window):
-            raise UnimplementedError(f"window_size is {window}; each side takes a number of keys, or None or -1 here")
+            raise stand_ins.UnimplementedError(
+                f"window_size is {window}; each side takes a number of keys, or None or -1 here"
+            )
     if isinstance(q, Tensor) and q.element_size() == 1:
-        raise UnimplementedError(f"q has dtype {q.dtype}; it takes 16 bits or more here")
+        raise stand_ins.UnimplementedError(f"q has dtype {q.dtype}; it takes 16 bits or more here")
     result = _repeatable.attention(
         q,
         k,
@@ -61,7 +64,7 @@ def _attend(given: dict[str, Any], sequences: Sequences | None) -> tuple[Tensor,
     return out, None if lse is None else without_backward("The lse of attention", lse, q, k)
 
 
-@beside(or_theirs)
+@stand_ins.beside(stand_ins.or_theirs)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -93,7 +96,7 @@ def flash_attn_func(
     return _attend(locals(), None)
 
 
-@beside(or_theirs)
+@stand_ins.beside(stand_ins.or_theirs)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,

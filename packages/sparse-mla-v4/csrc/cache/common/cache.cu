@@ -94,8 +94,9 @@ __global__ void __launch_bounds__(kThreads) v4_gather_index_keys(const __grid_co
 
 template <auto kKernel>
 void launch_read(const Tensor& cache, const Tensor& slots, const Tensor& out, uint32_t* scales) {
-  const ReadParams params{Cache::of(cache), Integers(slots), data<uint8_t>(out), out.stride(0) * out.dtype().bits / 8,
-                          out.size(0), int(out.size(1) / kPiece), scales};
+  const ReadParams params{
+      Cache::of(cache),          Integers(slots), data<uint8_t>(out), out.stride(0) * out.dtype().bits / 8, out.size(0),
+      int(out.size(1) / kPiece), scales};
   launch<kKernel, kThreads, 0, kChained>(Target(cache), divide_up(params.count * params.pieces, kThreads), params);
 }
 

@@ -26,8 +26,13 @@ struct Cache {
     const int element = x.dtype().bits / 8;
     const Layout layout = element == 2 ? Layout::kBf16 : Layout(x.size(2));
     const int scale_bytes = layout == Layout::kBf16 ? 0 : layout == Layout::kV4 ? 8 : 4;
-    return {data<uint8_t>(x), x.stride(0) * element, x.size(1), x.size(0) * x.size(1),
-            int(x.size(2)) * element - scale_bytes, scale_bytes, layout};
+    return {data<uint8_t>(x),
+            x.stride(0) * element,
+            x.size(1),
+            x.size(0) * x.size(1),
+            int(x.size(2)) * element - scale_bytes,
+            scale_bytes,
+            layout};
   }
 
   __device__ Place at(int64_t slot) const {

@@ -83,8 +83,16 @@ struct Projections {
 
   static Projections of(const Array<const T>& values, const Array<const T>& gates, const Tensor& positions,
                         const Tensor& ape, const Tensor& state) {
-    return {values, gates, data<int64_t>(positions), data<float>(ape), Array<float>::of(state), uint32_t(state.size(0)),
-            uint32_t(state.size(1)), int(positions.size(0)), int(ape.size(0)), int(ape.size(1))};
+    return {values,
+            gates,
+            data<int64_t>(positions),
+            data<float>(ape),
+            Array<float>::of(state),
+            uint32_t(state.size(0)),
+            uint32_t(state.size(1)),
+            int(positions.size(0)),
+            int(ape.size(0)),
+            int(ape.size(1))};
   }
 
   // `phase` is the token's position modulo the ratio.
@@ -158,7 +166,8 @@ struct Compressor {
       const int back = first + lane_id(), other = max(token - back, 0);
       const bool follows = (back <= token) & (rows.positions[other] == rows.positions[token] - back) &
                            (sequences[other] == sequences[token]);
-      if (const uint32_t breaks = __ballot_sync(kBarrierleWarp, !follows)) return min(first + __ffs(breaks) - 1, members);
+      if (const uint32_t breaks = __ballot_sync(kBarrierleWarp, !follows))
+        return min(first + __ffs(breaks) - 1, members);
     }
     return members;
   }

@@ -11,19 +11,19 @@ struct Params {
 };
 
 __global__ void __launch_bounds__(LargeTile::kThreads, 1) v4_frontend(const __grid_constant__ Params p) {
-  specialize_warps<LargeTile>([] {}, [&]<class Role>(Role& role) {
-    const auto multiply = [&](const Gemm& gemm) {
-      role.template run<LargeTile, Scaling::kByBlock>(gemm, {});
-    };
-    const auto meet = [&](int phase) { p.phases.arrive(role, phase), p.phases.await(role, phase); };
-    if (Role::kIsConsumer) p.stem.quantize({});
-    sync(0);
-    run(p.stem.gemm);
-    sync(1);
-    if (Role::kIsConsumer) p.stem.normalise();
-    sync(2);
-    run(p.queries);
-  });
+  specialize_warps<LargeTile>(
+      [] {},
+      [&]<class Role>(Role& role) {
+        const auto multiply = [&](const Gemm& gemm) { role.template run<LargeTile, Scaling::kByBlock>(gemm, {}); };
+        const auto meet = [&](int phase) { p.phases.arrive(role, phase), p.phases.await(role, phase); };
+        if (Role::kIsConsumer) p.stem.quantize({});
+        sync(0);
+        run(p.stem.gemm);
+        sync(1);
+        if (Role::kIsConsumer) p.stem.normalise();
+        sync(2);
+        run(p.queries);
+      });
 }
 
 void frontend(Tensor x, Tensor weight, Tensor weight_scales, Tensor q_gain, Tensor kv_gain, Tensor positions,

@@ -267,7 +267,9 @@ __device__ void specialize_warps(Start start, Work work) {
     Mainloop<Memory>::finish(shared, Tile::kConsumerThreads);
   } else {
     if (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
-    warp < 2 ? as(ScaleRole<Memory>(shared)) : warp == 2 ? as(ProducerRole<Memory>(shared)) : as(StoreRole<Memory>(shared));
+    warp < 2    ? as(ScaleRole<Memory>(shared))
+    : warp == 2 ? as(ProducerRole<Memory>(shared))
+                : as(StoreRole<Memory>(shared));
   }
 }
 

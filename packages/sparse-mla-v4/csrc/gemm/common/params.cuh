@@ -15,7 +15,8 @@ enum class Scaling { kByBlock, kByRow, kNone };
 template <int kGroups_, int kWaves_, int kColumns_, bool kIsStaged_ = false>
 struct Tile {
   static constexpr int kGroups = kGroups_, kWaves = kWaves_, kColumns = kColumns_;
-  static constexpr int kRows = 64 * kGroups * kWaves, kConsumerThreads = 128 * kGroups, kThreads = kConsumerThreads + 128;
+  static constexpr int kRows = 64 * kGroups * kWaves, kConsumerThreads = 128 * kGroups,
+                       kThreads = kConsumerThreads + 128;
   static constexpr bool kIsStaged = kIsStaged_;
   static_assert(kColumns % 8 == 0 && (!kIsStaged || kColumns == 128), "a staged tile is two panels wide");
 };
@@ -51,7 +52,7 @@ struct Gemm {
   Array<Bf16> out;
   Array<float> unrounded;  // a GEMM without scales stores its results here as well
   Readiness readiness;
-  int rows, columns, steps;  // a step takes 128 bytes of each row
+  int rows, columns, steps;    // a step takes 128 bytes of each row
   int tiles, row_tiles, band;  // tiles run down a band of so many row tiles, and then across
   cutlass::FastDivmod group_tiles, band_tiles;
 

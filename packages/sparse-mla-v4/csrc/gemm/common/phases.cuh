@@ -47,7 +47,9 @@ struct Phases {
   __device__ static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(LargeTile::kConsumerThreads) : "memory"); }
 };
 
-__device__ inline int consumer_warp(CtaRange lane = {}) { return (blockIdx.x - ctas.first) * kConsumerWarps + threadIdx.x / 32; }
+__device__ inline int consumer_warp(CtaRange lane = {}) {
+  return (blockIdx.x - ctas.first) * kConsumerWarps + threadIdx.x / 32;
+}
 
 // A CTA has few consumer warps, so each loads its next item before it works on one.
 template <class Load, class Store>

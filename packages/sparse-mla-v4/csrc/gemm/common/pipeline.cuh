@@ -56,7 +56,7 @@ __device__ inline float2 read_afresh(const float* source) {
 
 template <bool kByRow, int kCount>
 __device__ void promote(float (&total)[kCount], const float (&sum)[kCount], const float (&of_row)[2],
-                               const float* column_scales) {
+                        const float* column_scales) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
     // Read anew for each wave: there are no registers to keep them in.

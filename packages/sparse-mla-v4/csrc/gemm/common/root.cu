@@ -51,28 +51,32 @@ __device__ void write_index_keys(CtaRange lane, const Compressor<float, kIndexDi
 }
 
 __global__ void __launch_bounds__(LargeTile::kThreads, 1) v4_root(const __grid_constant__ Params p) {
-  specialize_warps<LargeTile>([] {}, [&]<class Role>(Role& role) {
-    if (blockIdx.x < p.second.first) {
-      if (Role::kIsConsumer) p.stem.quantize(p.first);
-      p.phases.arrive(role, kQuantized);
-    } else {
-      role.template run<IndexTile, Scaling::kNone>(p.index, p.second);
-      p.phases.arrive(role, kProjected);
-      if (Role::kIsConsumer) p.phases.await(role, kProjected, p.second), write_index_keys(p.second, p.compressor);
-      p.phases.arrive(role, kCompressed);
-    }
-    p.phases.await(role, kQuantized, p.first);
-    role.template run<LargeTile, Scaling::kByBlock>(p.stem.gemm, {});
-    p.phases.arrive(role, kStacked);
-    if (!Role::kIsConsumer) return;
-    // In a ring, the new rows replace those that the first keys have read.
-    p.phases.await(role, kCompressed, p.second);
-    const auto& rows = p.compressor.rows;
-    for_each_token({}, rows.tokens, [&](int token) { return rows.is_kept(p.state_slots[token]); },
-                   [&](int token) { rows.save(token, p.state_slots[token], lane_id(), 32); });
-    p.phases.await(role, kStacked);
-    p.stem.normalise();
-  });
+  specialize_warps<LargeTile>([] {},
+                              [&]<class Role>(Role& role) {
+                                if (blockIdx.x < p.second.first) {
+                                  if (Role::kIsConsumer) p.stem.quantize(p.first);
+                                  p.phases.arrive(role, kQuantized);
+                                } else {
+                                  role.template run<IndexTile, Scaling::kNone>(p.index, p.second);
+                                  p.phases.arrive(role, kProjected);
+                                  if (Role::kIsConsumer)
+                                    p.phases.await(role, kProjected, p.second),
+                                        write_index_keys(p.second, p.compressor);
+                                  p.phases.arrive(role, kCompressed);
+                                }
+                                p.phases.await(role, kQuantized, p.first);
+                                role.template run<LargeTile, Scaling::kByBlock>(p.stem.gemm, {});
+                                p.phases.arrive(role, kStacked);
+                                if (!Role::kIsConsumer) return;
+                                // In a ring, the new rows replace those that the first keys have read.
+                                p.phases.await(role, kCompressed, p.second);
+                                const auto& rows = p.compressor.rows;
+                                for_each_token(
+                                    {}, rows.tokens, [&](int token) { return rows.is_kept(p.state_slots[token]); },
+                                    [&](int token) { rows.save(token, p.state_slots[token], lane_id(), 32); });
+                                p.phases.await(role, kStacked);
+                                p.stem.normalise();
+                              });
 }
 
 void root(Tensor x, Tensor weight, Tensor weight_scales, Tensor q_gain, Tensor kv_gain, Tensor positions,

@@ -1,6 +1,6 @@
-// How the consumer warps of gemm/common/gemm.cuh multiply on SM100 and SM103. A warpgroup has 256 columns of tensor memory.
-// A weight's scales may be any fp32 numbers, so each step's sum is scaled in registers, while the next is computed in
-// the other half of those columns. The warpgroup's first warp issues its MMAs.
+// How the consumer warps of gemm/common/gemm.cuh multiply on SM100 and SM103. A warpgroup has 256 columns of tensor
+// memory. A weight's scales may be any fp32 numbers, so each step's sum is scaled in registers, while the next is
+// computed in the other half of those columns. The warpgroup's first warp issues its MMAs.
 #pragma once
 
 #include "gemm/common/pipeline.cuh"
@@ -95,7 +95,7 @@ class Mainloop : public Role<Memory> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         tcgen05::mma<T, kRows, Tile::kColumns>(sum, wgmma::advance(x, 32 * i), wgmma::advance(weight, 32 * i),
-                                                    accumulates || i > 0);
+                                               accumulates || i > 0);
       }
       tcgen05::commit(shared.summed[warp_ / 4][number % 2]);
     }

@@ -43,7 +43,9 @@ class Scorer {
 
  public:
   __device__ Scorer(const LogitsParams& params, Shared& shared)
-      : p_(params), shared_(shared), warp_(uniform(threadIdx.x / 32)),
+      : p_(params),
+        shared_(shared),
+        warp_(uniform(threadIdx.x / 32)),
         columns_(shared.tensor_memory + group() * kGroupColumns) {}
 
   __device__ void run() {
@@ -108,7 +110,7 @@ class Scorer {
       const uint64_t a = wgmma::advance(keys, 32 * step), b = wgmma::advance(heads, 32 * step);
       if constexpr (kIsMxfp4) {
         tcgen05::mma_mxfp4<kQueries * kHeads>(columns_, a, b, columns_ + kKeyScales, columns_ + kQueryScales, step,
-                                                   step > 0);
+                                              step > 0);
       } else {
         tcgen05::mma<cutlass::float_e4m3_t, kTileKeys, kQueries * kHeads>(columns_, a, b, step > 0);
       }

@@ -64,9 +64,15 @@ __global__ void __launch_bounds__(kThreads) v4_combine_indices(const __grid_cons
 
 void combine_indices(Tensor selection, Tensor counts, Tensor entry_starts, Tensor key_rows, Tensor positions,
                      Tensor out, Tensor lengths) {
-  const CombineParams params{Array<const int>::of(selection), data<int>(counts), data<int>(entry_starts),
-                             data<int>(key_rows), data<int64_t>(positions), Array<int>::of(out), data<int>(lengths),
-                             int(selection.size(1)), int(out.size(1) - selection.size(1))};
+  const CombineParams params{Array<const int>::of(selection),
+                             data<int>(counts),
+                             data<int>(entry_starts),
+                             data<int>(key_rows),
+                             data<int64_t>(positions),
+                             Array<int>::of(out),
+                             data<int>(lengths),
+                             int(selection.size(1)),
+                             int(out.size(1) - selection.size(1))};
   launch<v4_combine_indices, kThreads, 0, kChained>(Target(out), out.size(0), params);
 }
 

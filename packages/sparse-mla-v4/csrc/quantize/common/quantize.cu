@@ -64,9 +64,13 @@ __global__ void __launch_bounds__(kThreads) v4_index_queries(const __grid_consta
 
 void index_queries(Tensor q, Tensor weights, OptionalTensor positions, OptionalTensor cos_sin, Tensor codes,
                    OptionalTensor scales, Tensor scaled_weights, double scale, bool is_hadamard) {
-  const QueryParams params{Array<const Bf16>::of(q), Array<const Bf16>::of(weights),
+  const QueryParams params{Array<const Bf16>::of(q),
+                           Array<const Bf16>::of(weights),
                            {.rotation = rotation_of(positions, cos_sin), .is_hadamard = is_hadamard},
-                           data<uint8_t>(codes), data<uint8_t>(scales), data<float>(scaled_weights), float(scale),
+                           data<uint8_t>(codes),
+                           data<uint8_t>(scales),
+                           data<float>(scaled_weights),
+                           float(scale),
                            int(q.size(1))};
   launch<v4_index_queries, kThreads, 0, kChained>(Target(q), q.size(0), params);
 }
@@ -97,10 +101,12 @@ __global__ void __launch_bounds__(kThreads) v4_widen(const __grid_constant__ Wid
 // `wide_scales` is [rows, words], with any strides.
 void widen(Tensor codes, Tensor scales, Tensor wide_codes, Tensor wide_scales) {
   const int blocks = codes.size(1) / 16;
-  const WidenParams params{Array<const uint8_t>::of(codes), Array<const uint32_t>::of(scales),
+  const WidenParams params{Array<const uint8_t>::of(codes),
+                           Array<const uint32_t>::of(scales),
                            Array<uint8_t>::of(wide_codes),
                            {data<uint8_t>(wide_scales), 4 * wide_scales.stride(0), 4 * wide_scales.stride(1)},
-                           int(codes.size(0) * blocks), blocks};
+                           int(codes.size(0) * blocks),
+                           blocks};
   launch<v4_widen, kThreads, 0, kChained>(Target(codes), divide_up(params.count, kThreads), params);
 }
 

@@ -22,8 +22,13 @@ struct Quantizer {
   static Quantizer of(const Array<const Bf16>& x, const Tensor& values, const Tensor& scales) {
     const int channels = values.size(values.ndim() - 1), spans = divide_up(channels, kSpan);
     const int groups = values.ndim() == 3 ? values.size(1) : 1;
-    return {.x = x, .values = Array<uint8_t>::of(values), .scales = Array<uint32_t>::of(scales), .channels = channels,
-            .items = int(values.size(0) * groups * spans), .spans = spans, .groups = groups};
+    return {.x = x,
+            .values = Array<uint8_t>::of(values),
+            .scales = Array<uint32_t>::of(scales),
+            .channels = channels,
+            .items = int(values.size(0) * groups * spans),
+            .spans = spans,
+            .groups = groups};
   }
 
   // A lane's pieces of an item.

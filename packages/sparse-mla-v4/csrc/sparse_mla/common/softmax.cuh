@@ -112,7 +112,8 @@ class OnlineSoftmax {
 // Multiplies the two rows of an accumulator.
 template <int kCount>
 __device__ void rescale(float (&sum)[kCount], float2 factors) {
-  if (__all_sync(kBarrierleWarp, factors.x == 1 && factors.y == 1)) [[likely]] return;
+  if (__all_sync(kBarrierleWarp, factors.x == 1 && factors.y == 1)) [[likely]]
+    return;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) sum[i] *= i / 2 % 2 ? factors.y : factors.x;
 }

@@ -130,8 +130,10 @@ class StageWriter {
       if (panel > 0) ahead = codes_of(panel - 1);
       if (panel >= coded_panels()) continue;
       const auto scale = [&] {
-        if constexpr (kIsV4) return PowerOfTwo(scales.words[panel / 4] >> panel % 4 * 8 & 255);
-        else return __uint_as_float(scales.words[panel / 2]);
+        if constexpr (kIsV4)
+          return PowerOfTwo(scales.words[panel / 4] >> panel % 4 * 8 & 255);
+        else
+          return __uint_as_float(scales.words[panel / 2]);
       }();
       if (panel % 2 == 0) __syncwarp();
       *ring_.chunk(stage, panel, row, 2 * quarter) = from_e4m3(codes.x, codes.y, scale);

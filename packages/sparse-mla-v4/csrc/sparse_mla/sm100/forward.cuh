@@ -44,7 +44,9 @@ namespace attn::mla {
 inline constexpr int kStepRows = 2 * kStageRows;
 // Where the sums, Q and the scores start, of the 512 columns.
 inline constexpr uint32_t kSumColumn = 0, kQueryColumn = 256, kScoreColumn = 448, kColumns = 512;
-static_assert(kSumColumn + kValueDim / 2 <= kQueryColumn && kQueryColumn + 5 * 32 <= kScoreColumn && kScoreColumn + kStepRows <= kColumns, "O, Q and S do not overlap in tensor memory");
+static_assert(kSumColumn + kValueDim / 2 <= kQueryColumn && kQueryColumn + 5 * 32 <= kScoreColumn &&
+                  kScoreColumn + kStepRows <= kColumns,
+              "O, Q and S do not overlap in tensor memory");
 
 template <int kDim_, uint32_t kCtas_>
 struct Memory {
@@ -162,9 +164,9 @@ class MmaIssuer {
 #pragma unroll
     for (int i = 0; i < 4 * Memory::kQueryPanels; ++i) {
       const int panel = kCtas > 1 ? i / 4 : min(i / 4 * 2, 7);
-      tcgen05::mma_halves<Bf16, Major::K, 2 * kStepRows, kCtas>(
-          base_ + kScoreColumn, base_ + kQueryColumn + 8 * i,
-          wgmma::advance(keys, panel * kPanelBytes + i % 4 * 32), i > 0);
+      tcgen05::mma_halves<Bf16, Major::K, 2 * kStepRows, kCtas>(base_ + kScoreColumn, base_ + kQueryColumn + 8 * i,
+                                                                wgmma::advance(keys, panel * kPanelBytes + i % 4 * 32),
+                                                                i > 0);
     }
     tcgen05::commit<kCtas>(shared_.scores_ready);
     return tile;
@@ -324,7 +326,8 @@ class Score {
       shared_.weights.store(own_heads() + operand_row(), operand_chunk(step), weights + 4 * step);
     }
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    if (__any_sync(kBarrierleWarp, factor != 1)) [[unlikely]] rescale_sums(factor);
+    if (__any_sync(kBarrierleWarp, factor != 1)) [[unlikely]]
+      rescale_sums(factor);
   }
 
   __device__ void rescale_sums(float factor) {

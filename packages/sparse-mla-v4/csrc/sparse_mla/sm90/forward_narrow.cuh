@@ -96,7 +96,8 @@ class Narrow {
         uint32_t keys[4];
         stage[panel].load(row + 8 * eight, chunk, keys);
 #pragma unroll
-        for (int step = 0; step < 2; ++step) sm80::mma<Bf16>(parts[eight][step], q_ + 8 * panel + 4 * step, keys[2 * step], keys[2 * step + 1]);
+        for (int step = 0; step < 2; ++step)
+          sm80::mma<Bf16>(parts[eight][step], q_ + 8 * panel + 4 * step, keys[2 * step], keys[2 * step + 1]);
       }
     }
     // At 576 channels the panel holds keys, but a warp overwrites only those that it alone has read.
@@ -136,7 +137,8 @@ class Narrow {
         stage[2 * warp_ + i / 4].template load<cute::SM75_U16x8_LDSM_T>(16 * step + operand_row(), operand_chunk(i % 4),
                                                                         values);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) sm80::mma<Bf16>(sum_ + 8 * i + 4 * half, weights + 4 * step, values[2 * half], values[2 * half + 1]);
+        for (int half = 0; half < 2; ++half)
+          sm80::mma<Bf16>(sum_ + 8 * i + 4 * half, weights + 4 * step, values[2 * half], values[2 * half + 1]);
       }
     }
   }

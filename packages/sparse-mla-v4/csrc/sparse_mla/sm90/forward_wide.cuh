@@ -318,7 +318,7 @@ class Value {
       // ptxas refuses N = 256 in a kernel that starts with 128 registers.
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        auto& sum = reinterpret_cast<float(&)[kCount / 2]>(sum_[half * kCount / 2]);
+        auto& sum = reinterpret_cast<float (&)[kCount / 2]>(sum_[half * kCount / 2]);
         const uint64_t values = ring_.steps[stage][4 * side() + 2 * half].rows(step);
         wgmma::mma_ss<Bf16, wgmma::Major::MN>(sum, shared_.weights.channels(2 * slot + step), values, true);
       }
@@ -359,9 +359,11 @@ class Value {
   // The output should not push the pools' rows out of L2.
   __device__ void store_box(const void* box, int channel, int head, int row) const {
     constexpr uint64_t kEvictFirst = 0x12f0000000000000;
-    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
-                 ".L2::cache_hint [%0, {%2, %3, %4}], [%1], %5; }" ::"l"(&out_), "r"(cute::cast_smem_ptr_to_uint(box)),
-                 "r"(channel), "r"(head), "r"(row), "l"(kEvictFirst) : "memory");
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
+        ".L2::cache_hint [%0, {%2, %3, %4}], [%1], %5; }" ::"l"(&out_),
+        "r"(cute::cast_smem_ptr_to_uint(box)), "r"(channel), "r"(head), "r"(row), "l"(kEvictFirst)
+        : "memory");
   }
 
   const Params& p_;

@@ -4,7 +4,6 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from attn_core import SparseMlaArgs
 from attn_core.plugin import caches, device_facts
@@ -33,9 +32,9 @@ class Schedule(NamedTuple):
     blocks: int
     group_heads: int
     splits: int
-    partial_out: Tensor | None
+    partial_out: torch.Tensor | None
     """With several splits: fp32 [T, H, splits, 512]."""
-    partial_statistics: Tensor | None
+    partial_statistics: torch.Tensor | None
     """fp32 [T, H, splits, 2]: lse and the largest logit, in base 2."""
 
 

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin import caches
-from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
-from attn_sparse_mla_v4._bench.peers import prepared
-from attn_sparse_mla_v4._cache import read_cache
-from attn_sparse_mla_v4._codecs import BY_ROW_BYTES, FP8_FLOOR
+from attn_sparse_mla_v4 import _cache, _codecs
+from attn_sparse_mla_v4._bench import layer_workload, peers
 from attn_sparse_mla_v4._layer.config import CSA
 from attn_sparse_mla_v4._layer.projections import linear_in_fp32
 from attn_sparse_mla_v4._ops.transform import transformed
@@ -37,7 +35,7 @@ def _stem(
 
 def _write(memory: Tensor, starts: Tensor, rows: Tensor, row_bytes: int) -> None:
     """`memory` is a cache's bytes, and `starts` has those of each row's data and scales."""
-    parts = BY_ROW_BYTES[row_bytes].encode(rows)
+    parts = _codecs.BY_ROW_BYTES[row_bytes].encode(rows)
     offsets = [
         start[:, None] + torch.arange(part.shape[1], device=rows.device)
         for start, part in zip(starts, parts, strict=True)
@@ -66,7 +64,9 @@ def _compress(
 
 
 def _index_queries(q: Tensor, weights: Tensor, positions: Tensor, cos_sin: Tensor) -> Operand:
-    codes, exponents = caches.to_fp8(transformed(q, None, 0, positions, cos_sin, False).bfloat16(), 128, FP8_FLOOR)
+    codes, exponents = caches.to_fp8(
+        transformed(q, None, 0, positions, cos_sin, False).bfloat16(), 128, _codecs.FP8_FLOOR
+    )
     return codes, weights.float() * (q.shape[1] * q.shape[2]) ** -0.5 * caches.scale_of(exponents[..., 0])
 
 
@@ -87,13 +87,13 @@ def _output(out: Tensor, positions: Tensor, cos_sin: Tensor, groups: int) -> Ope
 
 def _where(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     """The first two arguments of `_write`."""
-    layout, page, row = BY_ROW_BYTES[cache.shape[3]].layout, slots // cache.shape[1], slots % cache.shape[1]
+    layout, page, row = _codecs.BY_ROW_BYTES[cache.shape[3]].layout, slots // cache.shape[1], slots % cache.shape[1]
     offsets = torch.stack([row * layout.data_bytes, cache.shape[1] * layout.data_bytes + row * layout.scale_bytes])
     return cache.new_empty(0).set_(cache.untyped_storage()), page * cache.stride(0) + offsets
 
 
 class Assembled:
-    def __init__(self, workload: LayerWorkload, flash_mla: Any, deep_gemm: Any) -> None:
+    def __init__(self, workload: layer_workload.LayerWorkload, flash_mla: Any, deep_gemm: Any) -> None:
         self._workload, self._flash_mla, self._deep_gemm = workload, flash_mla, deep_gemm
         self._plan, self._weights, memory = (
             workload.state._current().plan,
@@ -101,7 +101,18 @@ class Assembled:
             workload.state._memory,
         )
         (self._cos_sin,), self._layer, plan = memory.cos_sin.values(), memory.layers[0], self._plan
-        steps = operand, _stem, _write, _compress, _index_queries, _slots, _combined, prepared, _output, read_cache
+        steps = (
+            operand,
+            _stem,
+            _write,
+            _compress,
+            _index_queries,
+            _slots,
+            _combined,
+            peers.prepared,
+            _output,
+            _cache.read_cache,
+        )
         self._compiled: dict[Any, Any] = {step: torch.compile(step, dynamic=False) for step in steps}
         self._is_decode, (state_slots, entry_slots, self._counts) = plan.ring_slots is None, plan.compressions[CSA]
         (run,) = plan.runs
@@ -154,7 +165,7 @@ class Assembled:
             run[_write](*self._places[1 + number], rows, entries.cache.shape[3])
         index_q = self._product(latent, "index_wq_b").view(len(x), config.index_heads, -1)
         scoring = run[_index_queries](index_q, dense[2], *rotation)
-        q = run[prepared](self._product(latent, "wq_b").view(len(x), config.heads, -1), *rotation)
+        q = run[peers.prepared](self._product(latent, "wq_b").view(len(x), config.heads, -1), *rotation)
         out, chosen = (self._decode if self._is_decode else self._prefill)(q, *scoring)
 
         wo_a, by_group = self._workload.layer._quantized("wo_a"), x.new_empty(len(x), config.o_groups, config.o_rank)
@@ -196,7 +207,8 @@ class Assembled:
         run, config = self._compiled, self._workload.config
         main, index = (each.entries.cache for each in self._layer.compressed)
         codes, scales = (
-            part[self._table[0]].flatten(0, 1) for part in BY_ROW_BYTES[index.shape[3]].layout.parts(index[:, :, 0])
+            part[self._table[0]].flatten(0, 1)
+            for part in _codecs.BY_ROW_BYTES[index.shape[3]].layout.parts(index[:, :, 0])
         )
         keys = codes.view(torch.float8_e4m3fn), scales.view(torch.float32)[:, 0]
         chosen = (
@@ -205,7 +217,10 @@ class Assembled:
             .indices
         )
         rows = torch.cat(
-            [run[read_cache](main, self._entry_slots), run[read_cache](self._layer.window.cache, self._key_slots)]
+            [
+                run[_cache.read_cache](main, self._entry_slots),
+                run[_cache.read_cache](self._layer.window.cache, self._key_slots),
+            ]
         )
         indices, lengths = run[_combined](
             chosen, self._counts, self._plan.positions, len(self._entry_slots), config.window

@@ -7,8 +7,7 @@ import torch
 
 from attn_core.plugin import Race, Suite
 from attn_sparse_mla_v4 import V4Config
-from attn_sparse_mla_v4._bench import peers
-from attn_sparse_mla_v4._bench.assembled import Assembled
+from attn_sparse_mla_v4._bench import assembled, peers
 from attn_sparse_mla_v4._bench.layer_workload import ERROR_LIMIT, LayerWorkload, captured
 
 # A quarter of the decoding sequences complete an entry.
@@ -16,7 +15,7 @@ STEPS = {"prefill 8192": [(0, 8192)], "decode 64 at 64K": [(2**16 - 1 - number, 
 
 
 def race(label: str, workload: LayerWorkload, libraries: list[Any], *, in_a_graph: bool = False) -> Race:
-    peer = {"assembled": Assembled(workload, *libraries).run} if all(libraries) else {}
+    peer = {"assembled": assembled.Assembled(workload, *libraries).run} if all(libraries) else {}
     contenders = {"V4Attention": workload.run, **peer}
     return Race(
         label=label,

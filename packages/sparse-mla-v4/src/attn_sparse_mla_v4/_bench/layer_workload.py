@@ -12,17 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from attn_core import use_backend
 from attn_core.plugin.bench import relative_error
 from attn_sparse_mla_v4 import V4Attention, V4Config, V4State, insert_rows
-from attn_sparse_mla_v4._layer.checkpoint import random_checkpoint
+from attn_sparse_mla_v4._layer import checkpoint, pages, steps
 from attn_sparse_mla_v4._layer.config import CSA
-from attn_sparse_mla_v4._layer.pages import pages_for
-from attn_sparse_mla_v4._layer.steps import Step
 
 # Two quantisers follow attention. At each, a rounding error moves a few codes by a whole step of 6 to 12%.
 ERROR_LIMIT = 0.05
 _LEAST_SHARED = 0.9  # of a selection, with the reference's
 
 
-class _Selecting(Step):
+class _Selecting(steps.Step):
     """Keeps its own selection, and goes on with another if it is given one."""
 
     own: Tensor
@@ -52,12 +50,12 @@ class LayerWorkload:
     def __init__(self, config: V4Config, chunks: Sequence[tuple[int, int]], device: torch.device) -> None:
         self.config = config = replace(config, ratios=(CSA,))
         self.layer, ends = V4Attention(config, 0, device=device), [sum(chunk) for chunk in chunks]
-        self.layer.load_checkpoint(random_checkpoint(config, 0, device))
+        self.layer.load_checkpoint(checkpoint.random_checkpoint(config, 0, device))
         tokens = sum(count for _, count in chunks)
         self.state = V4State(
             config,
             sequences=len(chunks),
-            pages=sum(map(pages_for, ends)),
+            pages=sum(map(pages.pages_for, ends)),
             max_length=max(ends),
             max_batch=tokens,
             device=device,

@@ -10,13 +10,9 @@ from torch import Tensor
 
 import attn_sparse_mla_v4 as v4
 from attn_core import QueryRope, Signals, explain, sparse_mla, use_backend
-from attn_core.plugin import Race, Suite
-from attn_core.plugin.bench import relative_error
+from attn_core.plugin import Race, Suite, bench
 from attn_sparse_mla_v4._backends import schedule
-from attn_sparse_mla_v4._bench.assembled import operand
-from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload, captured
-from attn_sparse_mla_v4._bench.peers import beside_deep_gemm
-from attn_sparse_mla_v4._bench.workloads import Shape, Workload
+from attn_sparse_mla_v4._bench import assembled, layer_workload, peers, workloads
 from attn_sparse_mla_v4._codecs import to_mxfp4
 from attn_sparse_mla_v4._layer.config import CSA
 from attn_sparse_mla_v4._layer.projections import linear_in_fp32
@@ -37,7 +33,7 @@ def _linear_race(name: str, tokens: int, device: torch.device, library: Any) -> 
     normal = partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0), dtype=torch.bfloat16)
     columns, channels = _PROJECTIONS[name]
     x, weight = normal(tokens, channels), by_block(normal(columns, channels))
-    out, theirs = x.new_empty(tokens, columns), operand(x)
+    out, theirs = x.new_empty(tokens, columns), assembled.operand(x)
     ours = partial(v4.fp8_linear, v4.quantize(x), weight, out=out)
     exact = v4.fp8_linear(v4.quantize(x[-8:]), weight, backend="reference")
 
@@ -46,7 +42,7 @@ def _linear_race(name: str, tokens: int, device: torch.device, library: Any) -> 
         return out
 
     def error(_: str, result: Tensor) -> float:
-        found = relative_error(result[-8:], exact)
+        found = bench.relative_error(result[-8:], exact)
         result.zero_()
         return found
 
@@ -58,13 +54,15 @@ def _linear_race(name: str, tokens: int, device: torch.device, library: Any) -> 
     )
 
 
-linear = partial(beside_deep_gemm, _linear_race, [(name, rows) for rows in (_TOKENS, 64) for name in _PROJECTIONS])
+linear = partial(
+    peers.beside_deep_gemm, _linear_race, [(name, rows) for rows in (_TOKENS, 64) for name in _PROJECTIONS]
+)
 
 
 class Stems:
     """The frontend and ROOT, each fused and as its stages."""
 
-    def __init__(self, workload: LayerWorkload) -> None:
+    def __init__(self, workload: layer_workload.LayerWorkload) -> None:
         layer, memory, self._plan = workload.layer, workload.state._memory, workload.state._current().plan
         self._x, self._weights = workload.x, layer._weights()
         self._stacked, self._wq_b = layer._quantized("wq_a_and_wkv"), layer._quantized("wq_b")
@@ -124,7 +122,9 @@ class WqbReady:
     """wq_b and then attention; or both at once, after all SMs have made the first half of the queries."""
 
     def __init__(self, form: str, tokens: int, device: torch.device, *, steady: float | None = None) -> None:
-        self._attention = Workload(Shape(heads=128, topk=1152, keys=16384, tokens=tokens, fused=True), device)
+        self._attention = workloads.Workload(
+            workloads.Shape(heads=128, topk=1152, keys=16384, tokens=tokens, fused=True), device
+        )
         normal = partial(
             torch.randn, device=device, generator=torch.Generator(device).manual_seed(0), dtype=torch.bfloat16
         )
@@ -174,7 +174,7 @@ class WqbReady:
 
 
 def _stems(name: str, device: torch.device) -> Pair:
-    stems = Stems(LayerWorkload(v4.V4Config.pro(), [(0, _TOKENS)], device))
+    stems = Stems(layer_workload.LayerWorkload(v4.V4Config.pro(), [(0, _TOKENS)], device))
     if name == "frontend":
         return lambda: stems.frontend()[2], lambda: stems.unfused_frontend()[2]
     return lambda: stems.root()[2], lambda: stems.unfused_root()[2]
@@ -192,9 +192,9 @@ def _fusion_race(label: str, prepare: Callable[[torch.device], Pair], device: to
     unfused()  # loading a kernel can wait for the device, and so must not happen while attention waits for it
     return Race(
         label=f"{label}, {_TOKENS} tokens",
-        contenders={"fused": captured(fused), "unfused": captured(unfused)},
+        contenders={"fused": layer_workload.captured(fused), "unfused": layer_workload.captured(unfused)},
         replays=False,
-        error=lambda _, result: relative_error(result[::61], exact),
+        error=lambda _, result: bench.relative_error(result[::61], exact),
     )
 
 

@@ -4,14 +4,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_core import explain
-from attn_core.plugin import Race, Suite
-from attn_core.plugin.bench import relative_error
-from attn_sparse_mla_v4 import IndexKeys, allocate_cache, index_logits, learned_topk, select_entries
+from attn_core.plugin import Race, Suite, bench
+from attn_sparse_mla_v4 import IndexKeys, _codecs, allocate_cache, index_logits, learned_topk, select_entries
 from attn_sparse_mla_v4._bench.peers import beside_deep_gemm
-from attn_sparse_mla_v4._codecs import to_mxfp4
 
 _TOPK = [(4096, 8192, 512), (4096, 32768, 512), (4096, 131072, 512), (4096, 32768, 1024), (64, 16384, 1024)]
 _QUERIES = 4096
@@ -26,10 +23,10 @@ class _Logits:
     def __init__(self, requests: int, tokens: int, count: int, device: torch.device, *, mxfp4: bool = False) -> None:
         normal = partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
 
-        def drawn(*lead: int) -> tuple[Tensor, Tensor]:
+        def drawn(*lead: int) -> tuple[torch.Tensor, torch.Tensor]:
             if not mxfp4:
                 return normal(*lead, _DIM).to(torch.float8_e4m3fn), normal(lead).exp()
-            codes, exponents = to_mxfp4(normal(*lead, _DIM).view(-1, _DIM))
+            codes, exponents = _codecs.to_mxfp4(normal(*lead, _DIM).view(-1, _DIM))
             return codes.view(*lead, -1), exponents.view(torch.int32).view(lead)
 
         lead = (requests, tokens) if requests else (tokens,)
@@ -48,7 +45,7 @@ class _Logits:
         self.label = f"{f'decode {requests} x {tokens}' if requests else f'prefill {tokens}'}, {count} keys"
         self.flops = 2 * _HEADS * _DIM * int(self.ends.sum())
 
-    def run(self) -> Tensor:
+    def run(self) -> torch.Tensor:
         return index_logits(self.q, self.keys, self.weights, q_scales=self.q_scales, row_ends=self.ends, out=self.out)
 
     def peer(self, library: Any, *, clean: bool = False) -> Any:
@@ -60,7 +57,7 @@ class _Logits:
         paged = self.q, self.cache, weights, self.ends, keys.block_table, plan, self.out.shape[1]
         return partial(library.fp8_paged_mqa_logits, *paged, clean_logits=False)
 
-    def error(self, _: str, logits: Tensor) -> float:
+    def error(self, _: str, logits: torch.Tensor) -> float:
         """On the last request, or the last query of a prefill."""
         table = self.keys.block_table
         keys = IndexKeys(self.keys.codes, self.keys.scales, None if table is None else table[-1:])
@@ -72,7 +69,7 @@ class _Logits:
             row_ends=self.ends[-1:],
             backend="reference",
         )
-        return relative_error(logits[-len(exact) :][exact.isfinite()], exact[exact.isfinite()])
+        return bench.relative_error(logits[-len(exact) :][exact.isfinite()], exact[exact.isfinite()])
 
 
 def _logits_race(requests: int, tokens: int, count: int, device: torch.device, library: Any) -> Race:
@@ -126,7 +123,7 @@ def _selection_race(count: int, k: int, mebibytes: int, device: torch.device, li
             str(explain(ours).selected): ours,
             **({"deepgemm + torch.topk": lambda: peer().topk(k, sorted=False).indices} if peer else {}),
         },
-        error=lambda _, chosen: relative_error(exact[chosen[-1].long()].sort(descending=True).values, best),
+        error=lambda _, chosen: bench.relative_error(exact[chosen[-1].long()].sort(descending=True).values, best),
         memory_unit=2**20,
     )
 
@@ -140,7 +137,7 @@ def _topk_race(rows: int, columns: int, k: int, device: torch.device) -> Race:
     logits = torch.randn(rows, columns, device=device, generator=torch.Generator(device).manual_seed(0))
     best = logits.topk(k).values
 
-    def error(_: str, indices: Tensor) -> float:
+    def error(_: str, indices: torch.Tensor) -> float:
         """A single wrong value disqualifies."""
         return float(not torch.equal(logits.gather(1, indices.long()).sort(descending=True).values, best))
 

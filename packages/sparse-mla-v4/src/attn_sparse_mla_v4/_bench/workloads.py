@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_core import Fp8Output, KVPool, QueryRope, sparse_mla
 from attn_core.plugin import caches
@@ -62,10 +61,10 @@ class Workload:
         angles = self.positions[:, None] * 160000.0 ** -(torch.arange(32, device=device) / 32)
         self.cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
 
-    def _normal(self, *size: int) -> Tensor:
+    def _normal(self, *size: int) -> torch.Tensor:
         return torch.randn(size, generator=self._generator, device=self._device, dtype=torch.bfloat16)
 
-    def _fp8_cache(self, slots: int) -> Tensor:
+    def _fp8_cache(self, slots: int) -> torch.Tensor:
         cache = allocate_cache(-(-slots // PAGE), PAGE, device=self._device)
         for run in torch.arange(slots, device=self._device).split(2**16):
             write_cache(cache, run, self._normal(len(run), self.shape.d_qk))

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, fields
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import checks
 
@@ -26,7 +25,7 @@ class Rope:
             if not checks.is_real(value := getattr(self, field.name)) or not 0 < value < math.inf:
                 raise ValueError(f"{field.name} is {value!r}; it takes a finite number above 0")
 
-    def cos_sin(self, positions: int, channels: int, device: torch.device | str = "cpu") -> Tensor:
+    def cos_sin(self, positions: int, channels: int, device: torch.device | str = "cpu") -> torch.Tensor:
         """fp32 [positions, channels], as the stages take it. The angles are fp32 products, as in the released model."""
         frequencies = 1 / self.theta ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
         if self.factor != 1:

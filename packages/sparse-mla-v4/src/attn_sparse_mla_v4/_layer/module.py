@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from attn_core.plugin import caches, checks, without_backward
-from attn_sparse_mla_v4._layer import checkpoint
+from attn_sparse_mla_v4._layer import checkpoint, steps
 from attn_sparse_mla_v4._layer.checkpoint import MATRICES, SHARDED, VECTORS
 from attn_sparse_mla_v4._layer.config import V4Config, check_config
 from attn_sparse_mla_v4._layer.projections import (
@@ -21,7 +21,6 @@ from attn_sparse_mla_v4._layer.projections import (
     linear_in_fp32,
 )
 from attn_sparse_mla_v4._layer.state import V4State, check_state
-from attn_sparse_mla_v4._layer.steps import Step
 from attn_sparse_mla_v4._ops.quantized import BLOCK, FP8, Quantized
 
 
@@ -131,7 +130,7 @@ class V4Attention(nn.Module):
                 f"layer {self.layer} has no weights for {', '.join(self._unloaded)}; call its load_checkpoint() first"
             )
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            out = Step(state, self.layer, self._weights()).run(x)
+            out = steps.Step(state, self.layer, self._weights()).run(x)
         if self._group is not None:
             dist.all_reduce(out, group=self._group)
         return without_backward("V4Attention", out, x)

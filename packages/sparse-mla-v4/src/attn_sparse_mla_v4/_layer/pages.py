@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
 PAGE_TOKENS = 256
 
@@ -25,7 +24,7 @@ class Pages:
     def free(self) -> int:
         return len(self._free)
 
-    def slots(self, sequences: Tensor | int, entries: Tensor, ratio: int) -> Tensor:
+    def slots(self, sequences: torch.Tensor | int, entries: torch.Tensor, ratio: int) -> torch.Tensor:
         rows = PAGE_TOKENS // ratio
         return self.table[sequences, entries // rows].long() * rows + entries % rows
 

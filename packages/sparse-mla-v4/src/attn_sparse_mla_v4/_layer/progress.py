@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from attn_sparse_mla_v4._layer.plan import Plan
 
@@ -21,7 +20,7 @@ class Status(enum.Enum):
 class Call:
     """One layer's part in the steps of a state."""
 
-    rings: Sequence[Tensor]
+    rings: Sequence[torch.Tensor]
     """Its window and its compressors' tails. Each has a page for each sequence."""
     status: Status = Status.WAITING
     is_replayable: bool = False
@@ -46,7 +45,7 @@ class Progress:
         """The layers write to these. `origins` loses those that are freed meanwhile."""
         self.can_be_abandoned = True
         self._lacking = {layer: sequence for sequence, origin in origins.items() for layer in origin.missed_by}
-        self._copies: list[list[Tensor]] = [[] for _ in calls]
+        self._copies: list[list[torch.Tensor]] = [[] for _ in calls]
         if overwritten := [sequence for sequence in long if origins[sequence].length]:
             self._overwritten = torch.tensor(overwritten, device=plan.positions.device)
             self._copies = [[ring[self._overwritten] for ring in call.rings] for call in calls]

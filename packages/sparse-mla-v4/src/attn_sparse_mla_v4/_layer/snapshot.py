@@ -10,7 +10,6 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import Tensor
 
 from attn_core.plugin import checks
 from attn_sparse_mla_v4._layer.config import groups_in_entry
@@ -20,11 +19,11 @@ from attn_sparse_mla_v4._layer.state import V4State, check_state
 _FORMAT_KEY, _FORMATS = "attn_v4_state", ("1", "2")  # the first has no checksum
 
 
-def _places(state: V4State, sequence: int, length: int) -> Iterator[tuple[str, Rows, Tensor]]:
+def _places(state: V4State, sequence: int, length: int) -> Iterator[tuple[str, Rows, torch.Tensor]]:
     """Each part's name, and where its rows are."""
     device = state._memory.block_table.device
 
-    def latest(ring: Rows, count: int) -> tuple[Rows, Tensor]:
+    def latest(ring: Rows, count: int) -> tuple[Rows, torch.Tensor]:
         positions = torch.arange(max(0, length - count), length, device=device)
         return ring, sequence * ring.page_size + positions % ring.page_size
 
@@ -39,18 +38,18 @@ def _places(state: V4State, sequence: int, length: int) -> Iterator[tuple[str, R
             yield f"{number}.{name}.entries", compressed.entries, slots
 
 
-def snapshot(state: V4State, sequence: int) -> dict[str, Tensor]:
+def snapshot(state: V4State, sequence: int) -> dict[str, torch.Tensor]:
     return {name: rows.stored(slots) for name, rows, slots in _places(state, sequence, state.lengths[sequence])}
 
 
-def restore(state: V4State, sequence: int, length: int, tensors: Mapping[str, Tensor]) -> None:
+def restore(state: V4State, sequence: int, length: int, tensors: Mapping[str, torch.Tensor]) -> None:
     """Into an empty sequence of a state of the same model."""
     state._extend({sequence: length}, revocable=0)
     for name, rows, slots in _places(state, sequence, length):
         rows.store(slots, tensors[name].to(slots.device))
 
 
-def _checksum(length: str, tensors: Mapping[str, Tensor]) -> str:
+def _checksum(length: str, tensors: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256(length.encode())
     for name in sorted(tensors):
         digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)

@@ -4,10 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
-from torch import Tensor
 
 
-def is_captured(x: Tensor) -> bool:
+def is_captured(x: torch.Tensor) -> bool:
     return x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
@@ -17,7 +16,7 @@ class SideStream:
     Whatever a branch reads must be kept until `join`.
     """
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: torch.Tensor) -> None:
         self._streams = (torch.cuda.current_stream(x.device), _side_stream(x.device)) if is_captured(x) else None
 
     def branch(self) -> AbstractContextManager[object]:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin.conformance import Inputs, Scenario, require
-from attn_sparse_mla_v4._cache import allocate_cache, read_cache
-from attn_sparse_mla_v4._codecs import CODECS
+from attn_sparse_mla_v4 import _cache, _codecs
 from attn_sparse_mla_v4._ops.quantized import FP8, Quantized, words_of
 
 TABLE_ROWS, FAR_OUT = 600, 2**31 - 1
@@ -87,7 +86,7 @@ class Bench:
         rows = self.drawn(pages * page_size, channels)
         if layout == "bf16":
             return rows.bfloat16().view(pages, page_size, 1, channels).to(self.device)
-        cache, codec = allocate_cache(pages, page_size, layout, device=self.device), CODECS[layout]
+        cache, codec = _cache.allocate_cache(pages, page_size, layout, device=self.device), _codecs.CODECS[layout]
         for part, content in zip(codec.layout.parts(cache[:, :, 0]), codec.encode(rows), strict=True):
             part.copy_(content.view(part.shape))
         return cache
@@ -98,7 +97,7 @@ class Bench:
 
 def decoded(cache: Tensor) -> Tensor:
     slots = torch.arange(cache.shape[0] * cache.shape[1], device=cache.device)
-    return read_cache(cache, slots) if cache.dtype == torch.uint8 else cache.flatten(0, 2)
+    return _cache.read_cache(cache, slots) if cache.dtype == torch.uint8 else cache.flatten(0, 2)
 
 
 def _judge(name: str, got: Tensor | Close, expected: Tensor | Close) -> None:

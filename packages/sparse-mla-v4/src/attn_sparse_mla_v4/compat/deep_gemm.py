@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_core.plugin import checks
-from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
+from attn_core.plugin import checks, stand_ins
 from attn_sparse_mla_v4._ops.checker import run
 from attn_sparse_mla_v4._ops.index_logits.args import LogitsArgs, checked_operands
 from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
@@ -32,7 +31,7 @@ def _queries(q: Tensor | tuple[Tensor, Tensor | None], weights: Tensor) -> tuple
     values, scales = (q, None) if isinstance(q, Tensor) else _pair("q", q)
     is_mxfp8 = scales is not None and getattr(values, "dtype", None) == torch.float8_e4m3fn
     if is_mxfp8 or getattr(weights, "dtype", None) == torch.bfloat16:
-        raise UnimplementedError(
+        raise stand_ins.UnimplementedError(
             "q is MXFP8 or weights is bfloat16; they take e4m3 without scales or MXFP4, and float32"
         )
     return values, scales
@@ -66,7 +65,7 @@ def _logits(
     return padded.to(dtype)[:, :width]
 
 
-@beside(or_theirs)
+@stand_ins.beside(stand_ins.or_theirs)
 def fp8_fp4_mqa_logits(
     q: Tensor | tuple[Tensor, Tensor | None],
     kv: tuple[Tensor, Tensor],
@@ -133,7 +132,7 @@ def _their_plan(ours: Callable[..., Tensor], theirs: Callable[..., Tensor]) -> C
     return plan
 
 
-@beside(_their_plan)
+@stand_ins.beside(_their_plan)
 def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
@@ -143,7 +142,7 @@ def get_paged_mqa_logits_metadata(
     return context_lens.new_zeros(num_sms + 1, 2)
 
 
-@beside(or_theirs)
+@stand_ins.beside(stand_ins.or_theirs)
 def fp8_fp4_paged_mqa_logits(
     q: Tensor | tuple[Tensor, Tensor | None],
     kv_cache: Tensor,

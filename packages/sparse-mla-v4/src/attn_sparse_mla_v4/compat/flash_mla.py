@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_core import KVPool, sparse_mla
-from attn_core.plugin import caches, checks
-from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
+from attn_core.plugin import caches, checks, stand_ins
 from attn_sparse_mla_v4._stand_ins import FLASH_MLA
 
 __all__ = [
@@ -56,14 +55,16 @@ def _refuse(**arguments: object) -> None:
     for name, value in arguments.items():
         if isinstance(value, Tensor) or value:
             given = "a tensor" if isinstance(value, Tensor) else repr(value)
-            raise UnimplementedError(f"{name} is {given}, which attn-sparse-mla-v4 does not implement; leave it out")
+            raise stand_ins.UnimplementedError(
+                f"{name} is {given}, which attn-sparse-mla-v4 does not implement; leave it out"
+            )
 
 
 def _check_format(name: str, cache: Tensor, q: Tensor, kv_format: str | None) -> None:
     _check_rank(name, cache, caches.BYTES, ("pages", "page_size", 1, "bytes"))
     width, known = _FORMATS.get(cache.shape[3], (None, None))
     if width != q.shape[3] or kv_format not in (None, known):
-        raise UnimplementedError(
+        raise stand_ins.UnimplementedError(
             f"{name} has rows of {cache.shape[3]} bytes, q has {q.shape[3]} channels, and kv_format is {kv_format!r}; "
             "they take 656, 576 and None or 'V32', or else 584, 512 and None or 'V4'"
         )
@@ -87,7 +88,7 @@ def _their_lse(lse: Tensor) -> Tensor:
     return lse.nan_to_num_(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
 
 
-@beside(or_theirs)
+@stand_ins.beside(stand_ins.or_theirs)
 @torch.no_grad()
 def flash_mla_sparse_fwd(
     q: Tensor,
@@ -129,7 +130,7 @@ def flash_mla_sparse_fwd(
     return result, max_logits, _their_lse(lse)
 
 
-@beside(or_theirs)
+@stand_ins.beside(stand_ins.or_theirs)
 @torch.no_grad()
 def flash_mla_with_kvcache(
     q: Tensor,
@@ -159,7 +160,7 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Sparse decode over FP8 caches. Returns out [b, s_q, h, 512] and lse [b, h, s_q]."""
     if indices is None:
-        raise UnimplementedError(
+        raise stand_ins.UnimplementedError(
             "indices is None, which selects FlashMLA's dense decode; that is outside attn-sparse-mla-v4, "
             "which takes int32 [b, s_q, topk]"
         )

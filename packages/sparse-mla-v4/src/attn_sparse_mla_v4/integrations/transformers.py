@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from attn_core.plugin import without_backward
-from attn_sparse_mla_v4._layer import snapshot
+from attn_sparse_mla_v4._layer import snapshot, steps
 from attn_sparse_mla_v4._layer.config import CSA, SLIDING, Rope, V4Config
 from attn_sparse_mla_v4._layer.pages import PAGE_TOKENS
 from attn_sparse_mla_v4._layer.projections import FloatProjections, LayerWeights, linear_in_fp32
 from attn_sparse_mla_v4._layer.state import V4State, check_quantize
-from attn_sparse_mla_v4._layer.steps import Step
 from attn_sparse_mla_v4.integrations import _v4_inputs as inputs
 
 __all__ = ["enable_v4"]
@@ -188,7 +187,7 @@ def _attend(state: V4State, weights: LayerWeights, x: Tensor, is_real: Tensor) -
             where = is_real[:, part].nonzero().to(x.device).unbind(1)
             state.advance(chunks)
             try:
-                out[:, part][where] = Step(state, 0, weights).run(x[:, part][where])
+                out[:, part][where] = steps.Step(state, 0, weights).run(x[:, part][where])
             except BaseException:
                 state.abandon()
                 raise

@@ -1,11 +1,12 @@
-// The two backward kernels, on the mainloop of mainloop.cuh. Both recompute the scores, so nothing is added in global memory.
+// The two backward kernels, on the mainloop of mainloop.cuh. Both recompute the scores, so nothing is added in global
+// memory.
 //
 //   Resident  Streamed  GEMMs
 //   Q, dO     K, V      S = Q K^T,  dP = dO V^T,  dQ += dS K
 //   K, V      Q, dO     S' = K Q^T, dP' = V dO^T, dK += dS' Q, dV += P' dO
 //
-// Two consumer warpgroups take 32 of a step's 64 columns each. The tensor core runs one step's sums between the next one's
-// scores, so that it has work while they compute P, and again while they compute dS:
+// Two consumer warpgroups take 32 of a step's 64 columns each. The tensor core runs one step's sums between the next
+// one's scores, so that it has work while they compute P, and again while they compute dS:
 //
 //   MMAs  dV(i - 1)  S(i)  dK(i - 1)  dP(i)  dV(i)  S(i + 1)
 //   consumer        dS(i - 1)        P(i)              dS(i)
@@ -21,7 +22,8 @@ struct Gradients {
   using Shared = Memory<kHeadDim, 192 * 1024, 2, kOfKeys>;
   static_assert(sizeof(Shared) <= 227 * 1024, "a block has 227 KiB of shared memory");
   static constexpr uint32_t kScores = 0, kGradWeights = 64, kResident = 128, kSums = 256, kColumns = 512;
-  static_assert(kResident + kHeadDim <= kSums && kSums + 2 * kHeadDim <= kColumns, "two resident tiles and two sums fit into tensor memory");
+  static_assert(kResident + kHeadDim <= kSums && kSums + 2 * kHeadDim <= kColumns,
+                "two resident tiles and two sums fit into tensor memory");
 
   class Schedule {
    public:

@@ -1,5 +1,5 @@
-// Block-sparse attention forward, on the mainloop of mainloop.cuh: S = Q K^T, softmax, O += P V. Each half has an online
-// softmax of its own. An empty list yields out = 0, lse = -inf.
+// Block-sparse attention forward, on the mainloop of mainloop.cuh: S = Q K^T, softmax, O += P V. Each half has an
+// online softmax of its own. An empty list yields out = 0, lse = -inf.
 //
 // A CTA does these in turn, with half of an SM's tensor and shared memory. Two CTAs fill each other's gaps.
 #pragma once
@@ -16,7 +16,8 @@ struct Forward {
   using Shared = Memory<kHeadDim, 96 * 1024, 1, false>;
   static_assert(kForwardBlocksPerSm * (sizeof(Shared) + 1024) <= 228 * 1024, "an SM has 228 KiB of shared memory");
   static constexpr uint32_t kScores = 0, kQueries = 64, kOut = 128, kColumns = 256;
-  static_assert(kScores + kTile <= kQueries && kQueries + kHeadDim / 2 <= kOut && kOut + kHeadDim <= kColumns, "S, Q and O do not overlap in tensor memory");
+  static_assert(kScores + kTile <= kQueries && kQueries + kHeadDim / 2 <= kOut && kOut + kHeadDim <= kColumns,
+                "S, Q and O do not overlap in tensor memory");
   static_assert(kForwardBlocksPerSm * kColumns <= 512, "an SM has 512 columns of tensor memory");
 
   class Schedule {

@@ -5,20 +5,20 @@
 //
 //   Warps      Role      Work
 //   4 a group  consumer  a thread has one row of one half: it turns scores into factors, and writes the results
-//   next       MMAs      one thread issues tcgen05.mma; the warp owns tensor memory
+//   next       MMA       one thread issues tcgen05.mma; the warp owns tensor memory
 //   last       producer  takes items, walks their lists, posts messages and issues TMA
 //
-//   Barrier             Signalled by   Awaited by      Arrivals     Meaning
-//   posted[m]           producer         consumer, MMAs  32 + bytes   message m, and a step's statistics, are there
-//   read[m]             consumer, MMAs producer          threads + 1  message m is no longer needed
-//   loaded[s]           producer         MMAs        1 + bytes    stage s holds an operand of a step
-//   free[s]             commit         producer          1            its last MMA is complete
-//   resident_ready      consumer           MMAs        threads      the tile is in place, and the last sums are read
-//   scores_ready        commit         consumer            1            S is there, and all earlier MMAs are complete
-//   weights_ready       consumer           MMAs        threads      S is read, and P has taken its place
-//   grad_weights_ready  commit         consumer            1            dP is there
-//   grad_scores_ready   consumer           MMAs        threads      dS has taken its place
-//   sums_ready          commit         consumer            1            the item's MMAs are complete
+//   Barrier             Signalled by   Awaited by     Arrivals     Meaning
+//   posted[m]           producer       consumer, MMA  32 + bytes   message m, and a step's statistics, are there
+//   read[m]             consumer, MMA  producer       threads + 1  message m is no longer needed
+//   loaded[s]           producer       MMA            1 + bytes    stage s holds an operand of a step
+//   free[s]             commit         producer       1            its last MMA is complete
+//   resident_ready      consumer       MMA            threads      the tile is in place, and the last sums are read
+//   scores_ready        commit         consumer       1            S is there, and all earlier MMAs are complete
+//   weights_ready       consumer       MMA            threads      S is read, and P has taken its place
+//   grad_weights_ready  commit         consumer       1            dP is there
+//   grad_scores_ready   consumer       MMA            threads      dS has taken its place
+//   sums_ready          commit         consumer       1            the item's MMAs are complete
 //
 // An MMA may overwrite the factors of an earlier one with no barrier between, since they run in order.
 #pragma once
@@ -104,7 +104,8 @@ struct Memory {
   __device__ void init() {
     for (int i = 0; i < kMessages; ++i) posted[i].init(32), read[i].init(kConsumerThreads + 1);
     for (int i = 0; i < kStages; ++i) loaded[i].init(1), free[i].init(1);
-    resident_ready.init(kConsumerThreads), weights_ready.init(kConsumerThreads), grad_scores_ready.init(kConsumerThreads);
+    resident_ready.init(kConsumerThreads), weights_ready.init(kConsumerThreads),
+        grad_scores_ready.init(kConsumerThreads);
     scores_ready.init(1), grad_weights_ready.init(1), sums_ready.init(1);
   }
 };
@@ -276,7 +277,7 @@ class MmaIssuer {
 #pragma unroll
     for (int step = 0; step < Shared::kHeadDim / 16; ++step) {
       tcgen05::mma_halves<T, tcgen05::Major::K>(base_ + scores, base_ + resident + 8 * step,
-                                                     shared_.stages[stage].channels(step), step > 0);
+                                                shared_.stages[stage].channels(step), step > 0);
     }
   }
 
@@ -287,8 +288,8 @@ class MmaIssuer {
 #pragma unroll
       for (int step = 0; step < kTile / 16; ++step) {
         tcgen05::mma_halves<T, tcgen05::Major::MN>(base_ + sums + panel * kPanel,
-                                                        base_ + factors + step / 2 * 32 + step % 2 * 8,
-                                                        shared_.stages[stage].rows(panel, step), step > 0 || !first);
+                                                   base_ + factors + step / 2 * 32 + step % 2 * 8,
+                                                   shared_.stages[stage].rows(panel, step), step > 0 || !first);
       }
     }
   }
@@ -308,8 +309,8 @@ class MmaIssuer {
   Cursor<Shared::kStages> stages_;
 };
 
-// A consumer thread's end of the pipeline. It has one lane of tensor memory: a row of the resident tile, against one half
-// of each step.
+// A consumer thread's end of the pipeline. It has one lane of tensor memory: a row of the resident tile, against one
+// half of each step.
 
 template <class Shared>
 class Lane {
@@ -334,7 +335,8 @@ class Lane {
       store_resident(resident, item, row);
       tcgen05::publish(shared_.resident_ready);
       for (has_sums_ = false; (message = next_message())->kind == Message::kStep; has_sums_ = true) {
-        consumer.step(reinterpret_cast<const uint64_t*>(message->valid)[half()], message - shared_.messages, step_parity);
+        consumer.step(reinterpret_cast<const uint64_t*>(message->valid)[half()], message - shared_.messages,
+                      step_parity);
         release(message);
         step_parity ^= 1;
       }

@@ -17,7 +17,9 @@ struct Source {
 };
 
 // A CTA's first number is its own, and a counter deals the later ones.
-__device__ inline int fetch_next(int* counter) { return gridDim.x + uniform(lane_id() == 0 ? atomicAdd(counter, 1) : 0); }
+__device__ inline int fetch_next(int* counter) {
+  return gridDim.x + uniform(lane_id() == 0 ? atomicAdd(counter, 1) : 0);
+}
 
 // The tile at a position of a list of blocks, given the block there.
 __device__ inline int tile_at(const Tiling& tiling, uint32_t block, int position) {

@@ -4,4 +4,4 @@
 namespace attn::vsa {
 template void launch_query_gradient<cutlass::bfloat16_t, 128>(const Target&, int, const QueryGradientParams&);
 template void launch_key_gradients<cutlass::bfloat16_t, 128>(const Target&, int, const KeyGradientParams&);
-}
+}  // namespace attn::vsa

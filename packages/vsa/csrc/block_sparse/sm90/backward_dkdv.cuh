@@ -409,7 +409,7 @@ template <class T, int kHeadDim>
 void launch_key_gradients(const Target& target, int blocks, const KeyGradientParams& params) {
   static_assert(sizeof(KeyMemory<kHeadDim>) <= 227 * 1024, "a Hopper block has 227 KiB of shared memory");
   launch<block_sparse_key_gradients<T, kHeadDim>, kKeyGradientThreads, sizeof(KeyMemory<kHeadDim>)>(target, blocks,
-                                                                                                  params);
+                                                                                                    params);
 }
 
 }  // namespace attn::vsa

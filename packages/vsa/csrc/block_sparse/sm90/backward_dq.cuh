@@ -17,7 +17,8 @@ class QueryGradient {
   static_assert(128 * (kConsumers * kRegisters + kProducerRegisters) <= 65536, "an SM has 64K registers");
   static_assert(kHeadDim % kPanel == 0, "a row is whole swizzled panels");
 
-  __device__ QueryGradient(const QueryGradientParams& params, Consumer<kHeadDim>& consumer) : p_(params), consumer_(consumer) {}
+  __device__ QueryGradient(const QueryGradientParams& params, Consumer<kHeadDim>& consumer)
+      : p_(params), consumer_(consumer) {}
 
   // Prologue: the rows' lse and delta, Q and dO move to registers.
   __device__ void begin(LoadInfo info, int flat_tile) {
@@ -115,8 +116,8 @@ __global__ void __launch_bounds__((kQueryGradientConsumers + 1) * 128, 1)
 
 template <class T, int kHeadDim>
 void launch_query_gradient(const Target& target, int blocks, const QueryGradientParams& params) {
-  launch<block_sparse_query_gradient<T, kHeadDim>, (kQueryGradientConsumers + 1) * 128, sizeof(MainloopMemory<kHeadDim>)>(
-      target, blocks, params);
+  launch<block_sparse_query_gradient<T, kHeadDim>, (kQueryGradientConsumers + 1) * 128,
+         sizeof(MainloopMemory<kHeadDim>)>(target, blocks, params);
 }
 
 }  // namespace attn::vsa

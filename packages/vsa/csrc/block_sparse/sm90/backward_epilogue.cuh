@@ -10,7 +10,7 @@ namespace attn::vsa {
 // What the accumulator holds for padding is dropped.
 template <class T, int kCount>
 __device__ void gradient_epilogue(const float (&accumulator)[kCount], float scale, const Gradient& gradient,
-                               const Tiling& tiling, int batch, int head, int tile) {
+                                  const Tiling& tiling, int batch, int head, int tile) {
   const Place place = tiling.place(tile);
   const float* of_block = gradient.blocks.row<const float>(batch, head, tile >> tiling.tile_shift);
 #pragma unroll

@@ -4,4 +4,4 @@
 namespace attn::vsa {
 template void launch_query_gradient<cutlass::half_t, 64>(const Target&, int, const QueryGradientParams&);
 template void launch_key_gradients<cutlass::half_t, 64>(const Target&, int, const KeyGradientParams&);
-}
+}  // namespace attn::vsa

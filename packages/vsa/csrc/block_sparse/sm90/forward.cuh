@@ -197,8 +197,8 @@ __global__ void __launch_bounds__((kForwardConsumers + 1) * 128, 1)
 
 template <class T, int kHeadDim>
 void launch_forward(const Target& target, int blocks, const ForwardParams& params) {
-  launch<block_sparse_forward<T, kHeadDim>, (kForwardConsumers + 1) * 128, sizeof(MainloopMemory<kHeadDim>)>(target, blocks,
-                                                                                                      params);
+  launch<block_sparse_forward<T, kHeadDim>, (kForwardConsumers + 1) * 128, sizeof(MainloopMemory<kHeadDim>)>(
+      target, blocks, params);
 }
 
 }  // namespace attn::vsa

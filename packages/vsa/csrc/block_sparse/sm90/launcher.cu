@@ -13,7 +13,8 @@ struct HostSchedule {
 };
 
 void describe_mainloop(Mainloop& mainloop, const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout,
-                    const Lists& lists, const OptionalTensor& block_lengths, double scale, int consumers, HostSchedule cut) {
+                       const Lists& lists, const OptionalTensor& block_lengths, double scale, int consumers,
+                       HostSchedule cut) {
   mainloop.queries = layout.tiling(q.size(1));
   mainloop.keys = layout.tiling(k.size(1), block_lengths);
   layout.describe(mainloop.q, q, mainloop.queries);
@@ -22,14 +23,14 @@ void describe_mainloop(Mainloop& mainloop, const Tensor& q, const Tensor& k, con
   mainloop.lists = lists;
   const int lead_items_per_head = divide_up(cut.lead_tiles, consumers), rest = mainloop.queries.tiles - cut.lead_tiles;
   mainloop.schedule = {.items = cut.items,
-                    .lead_tiles = cut.lead_tiles,
-                    .lead_items = int(q.size(0) * q.size(2) * lead_items_per_head),
-                    .wide_items = cut.wide_items,
-                    .tail_width = cut.tail_width,
-                    .tail_start = cut.tail_start,
-                    .lead_items_per_head = std::max(1, lead_items_per_head),
-                    .wide_items_per_head = divide_up(rest, consumers),
-                    .tail_items_per_head = divide_up(rest, cut.tail_width)};
+                       .lead_tiles = cut.lead_tiles,
+                       .lead_items = int(q.size(0) * q.size(2) * lead_items_per_head),
+                       .wide_items = cut.wide_items,
+                       .tail_width = cut.tail_width,
+                       .tail_start = cut.tail_start,
+                       .lead_items_per_head = std::max(1, lead_items_per_head),
+                       .wide_items_per_head = divide_up(rest, consumers),
+                       .tail_items_per_head = divide_up(rest, cut.tail_width)};
   mainloop.heads = int(q.size(2));
   mainloop.heads_per_kv_head = int(q.size(2) / k.size(2));
   mainloop.q_tiles = mainloop.queries.tiles;
@@ -44,7 +45,7 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, in
   const Target target(q);
   ForwardParams params{.results = results_of(out, lse, coarse, gate, fine)};
   describe_mainloop(params.mainloop, q, k, v, Layout(table, video, block_size), lists_of(indices, counts, dense_blocks),
-                 block_lengths, scale, kForwardConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
+                    block_lengths, scale, kForwardConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
   params.mainloop.next_item = data<int>(next_item);
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_forward<T, kHeadDim>(target, blocks, params); });
 }
@@ -60,7 +61,7 @@ void query_gradient(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video vi
                              .grad_q = {by_token(grad_q), by_block(grad_q_blocks)},
                              .scale = float(scale)};
   describe_mainloop(params.mainloop, q, k, v, layout, lists_of(indices, counts, dense_blocks), block_lengths, scale,
-                 kQueryGradientConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
+                    kQueryGradientConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
   layout.describe(params.grad_out, grad_out, params.mainloop.queries);
   params.mainloop.next_item = data<int>(next_item);
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_query_gradient<T, kHeadDim>(target, blocks, params); });

@@ -129,8 +129,8 @@ class Consumer {
           bool unused;
           const int size = info.size();
           info = size == 0   ? kernel.template attend<rows_of_class(0), true>(info, unused)
-                   : size == 1 ? kernel.template attend<rows_of_class(1), true>(info, unused)
-                               : kernel.template attend<rows_of_class(2), true>(info, unused);
+                 : size == 1 ? kernel.template attend<rows_of_class(1), true>(info, unused)
+                             : kernel.template attend<rows_of_class(2), true>(info, unused);
         }
       }
 

@@ -1,16 +1,13 @@
 """Suites for `block_sparse_attention`. docs/benchmarks.md gives the method."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from attn_core import explain
-from attn_core.plugin import Race, Suite
-from attn_core.plugin.bench import relative_error
+from attn_core.plugin import Race, Suite, bench
 from attn_vsa._bench import peers
 from attn_vsa._bench.workloads import Shape, Workload
 
@@ -61,9 +58,11 @@ def _backward_race(
     *theirs, their_grad = (x.detach().transpose(1, 2).contiguous().requires_grad_() for x in (*qkv, grad_out))
     graphs |= {name: (prepare(workload)(*theirs), theirs, their_grad.detach()) for name, prepare in rivals.items()}
 
-    def error(name: str, grads: Sequence[Tensor]) -> float:
+    def error(name: str, grads: Sequence[torch.Tensor]) -> float:
         last_heads = [(x if name in modes else x.transpose(1, 2))[:, :, -1:] for x in grads]
-        return max(map(relative_error, last_heads, exact)) if all(x.isfinite().all() for x in grads) else math.nan
+        return (
+            max(map(bench.relative_error, last_heads, exact)) if all(x.isfinite().all() for x in grads) else torch.nan
+        )
 
     return Race(
         label=workload.label,

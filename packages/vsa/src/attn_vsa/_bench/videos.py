@@ -9,8 +9,7 @@ from torch.nn.functional import interpolate
 
 from attn_core.plugin.bench import relative_error
 from attn_vsa import video_sparse_attention
-from attn_vsa._ops import coarse
-from attn_vsa._ops.tiling import Blocks, Tiling, Triple
+from attn_vsa._ops import coarse, tiling
 from attn_vsa._pipeline import attend_blocks
 
 TILE, HEAD_DIM = (4, 4, 4), 128
@@ -18,7 +17,7 @@ _CHECKED_TILES = 8
 
 
 class Clip(NamedTuple):
-    grid: Triple
+    grid: tiling.Triple
     heads: int
     sparsity: float
     gated: bool = True
@@ -37,7 +36,7 @@ class Video:
         def normal(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
 
-        self.clip, self.tiling = clip, Tiling.of(clip.grid, TILE, device)
+        self.clip, self.tiling = clip, tiling.Tiling.of(clip.grid, TILE, device)
         self.topk = coarse.topk_for(clip.sparsity, len(self.tiling.block_lengths))
         shape = (1, math.prod(clip.grid), clip.heads, HEAD_DIM)
         *self.inputs, self.grad_out = (normal(*shape) for _ in range(4 + clip.gated))
@@ -71,7 +70,7 @@ class Video:
             return x.unflatten(1, (-1, size))[:, chosen].flatten(1, 2)
 
         q = sampled(q).requires_grad_()
-        blocks, gates = Blocks(size, lengths[chosen], lengths), sampled(gate[0]) if gate else None
+        blocks, gates = tiling.Blocks(size, lengths[chosen], lengths), sampled(gate[0]) if gate else None
         exact = attend_blocks(
             q, k, v, gates, blocks, topk=self.topk, scale=scale, adds_coarse=bool(gate), backend="reference"
         )

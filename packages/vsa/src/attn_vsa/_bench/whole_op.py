@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from attn_core import explain
 from attn_core.plugin import Race, Suite
@@ -18,7 +17,7 @@ _TEN_TIMES_480P = Clip((210, 30, 52), heads=12, sparsity=0.8)
 def _race(clip: Clip, device: torch.device, rivals: Mapping[str, peers.WholeOp], trains: bool, rounds: int) -> Race:
     video = Video(clip, device)
 
-    def step(forward: Callable[[], Tensor]) -> Sequence[Tensor]:
+    def step(forward: Callable[[], torch.Tensor]) -> Sequence[torch.Tensor]:
         with torch.set_grad_enabled(trains):
             out = forward()
         return (out.detach(), *torch.autograd.grad(out, video.inputs, video.grad_out)) if trains else (out,)

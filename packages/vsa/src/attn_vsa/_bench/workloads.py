@@ -1,6 +1,5 @@
 """Seeded block-sparse workloads."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -116,7 +115,7 @@ class Workload:
             block_lengths=self.block_lengths,
             backend="reference",
         )
-        return relative_error(sampled(out), exact) if out.isfinite().all() else math.nan
+        return relative_error(sampled(out), exact) if out.isfinite().all() else torch.nan
 
     def exact_gradients(self, grad_out: Tensor) -> tuple[Tensor, ...]:
         """Of the last head, by the fp32 reference."""

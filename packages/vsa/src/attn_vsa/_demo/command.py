@@ -6,13 +6,10 @@ from typing import Annotated
 
 import torch
 import typer
-from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from attn_core import explain
-from attn_core.plugin import default_device
-from attn_core.plugin.bench import duration, median_seconds
-from attn_core.plugin.cli import name_of, path_option, report
+from attn_core.plugin import bench, cli, default_device
 from attn_vsa._attention import checked_topk, video_sparse_attention
 from attn_vsa._demo import clip, picture, user_input
 from attn_vsa._ops.tiling import Tiling, Triple
@@ -22,7 +19,9 @@ _TILE = (4, 4, 4)
 _CLIPS: dict[str, tuple[Triple, int, int]] = {"cuda": ((21, 30, 52), 12, 128), "cpu": ((21, 18, 30), 2, 64)}
 
 
-def _inputs(file: Path | None, grid_text: str | None, device: torch.device) -> tuple[list[Tensor], Triple, Triple]:
+def _inputs(
+    file: Path | None, grid_text: str | None, device: torch.device
+) -> tuple[list[torch.Tensor], Triple, Triple]:
     """q, k and v on the device, their grid, and the token whose choice is drawn."""
     default_grid, heads, head_dim = _CLIPS[device.type]
     if file is not None and grid_text is None:
@@ -40,12 +39,12 @@ def _inputs(file: Path | None, grid_text: str | None, device: torch.device) -> t
 
 def demo(
     file: Annotated[
-        Path | None, path_option("--input", help="A safetensors file with q, k and v in raster order.")
+        Path | None, cli.path_option("--input", help="A safetensors file with q, k and v in raster order.")
     ] = None,
     grid_text: Annotated[str | None, typer.Option("--grid", metavar="T,Y,X", help="The token grid.")] = None,
     sparsity: Annotated[float, typer.Option(help="The share of tiles to drop.")] = 0.8,
     backend: Annotated[str | None, typer.Option(help="Pin this backend.")] = None,
-    out: Annotated[Path, path_option(help="Folder for the picture, vsa.png.")] = Path("attn-results"),
+    out: Annotated[Path, cli.path_option(help="Folder for the picture, vsa.png.")] = Path("attn-results"),
 ) -> None:
     """Run Video Sparse Attention on a generated clip or your own tensors, beside dense attention."""
     device = default_device()
@@ -53,26 +52,25 @@ def demo(
     tiles = math.prod(Tiling.of(grid, _TILE, device).counts)
     count = checked_topk(sparsity, None, tiles)
 
-    def sparse() -> Tensor:
+    def sparse() -> torch.Tensor:
         return video_sparse_attention(q, k, v, grid=grid, sparsity=sparsity, tile=_TILE, backend=backend)
 
-    def dense() -> Tensor:
+    def dense() -> torch.Tensor:
         queries, keys, values = (x.transpose(1, 2) for x in (q, k, v))
         return scaled_dot_product_attention(queries, keys, values, enable_gqa=q.shape[2] != k.shape[2]).transpose(1, 2)
 
     result, exact = sparse().float(), dense().float()
     error = (result - exact).norm() / exact.norm().clamp(min=1e-30)
-    seconds = median_seconds({"sparse": sparse, "dense": dense}, device, rounds=9 if device.type == "cuda" else 1)
+    seconds = bench.median_seconds({"sparse": sparse, "dense": dense}, device, rounds=9 if device.type == "cuda" else 1)
     out.mkdir(parents=True, exist_ok=True)
     picture.save(out / "vsa.png", v, grid, _TILE, picture.chosen_tiles(q, k, grid, _TILE, count, token), token)
 
-    selected = explain(sparse).selected
-    report(
+    cli.report(
         f"Video Sparse Attention on {file or 'a generated clip'}",
         input=f"grid {grid}, {q.shape[1]} tokens, {q.shape[2]} heads of {q.shape[3]}, {q.dtype}",
         tiles=f"each query keeps {count} of {tiles} (sparsity {sparsity:g})",
-        backend=f"{selected}, on {name_of(device)}{' (plain PyTorch, not built for speed)' * (selected == 'reference')}",
-        time=f"{duration(seconds['sparse'])}; dense attention takes {duration(seconds['dense'])}",
+        backend=cli.running_on(explain(sparse).selected, device),
+        time=f"{bench.duration(seconds['sparse'])}; dense attention takes {bench.duration(seconds['dense'])}",
         error=f"{error:.2%} against dense attention (relative L2)",
         picture=out / "vsa.png",
     )

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from torch import Tensor
 
 from attn_vsa._ops import coarse
 from attn_vsa._ops.tiling import Tiling, Triple
@@ -13,7 +12,9 @@ from attn_vsa._ops.tiling import Tiling, Triple
 _MOST_FRAMES = 6
 
 
-def chosen_tiles(q: Tensor, k: Tensor, grid: Triple, tile: Triple, count: int, token: Triple) -> Tensor:
+def chosen_tiles(
+    q: torch.Tensor, k: torch.Tensor, grid: Triple, tile: Triple, count: int, token: Triple
+) -> torch.Tensor:
     """A bool per tile, in the tiles' own grid: those that the token's tile lists, in the first batch and head."""
     tiling = Tiling.of(grid, tile, q.device)
     q_means, k_means = (
@@ -26,7 +27,7 @@ def chosen_tiles(q: Tensor, k: Tensor, grid: Triple, tile: Triple, count: int, t
     return chosen.view(tiling.counts)
 
 
-def save(path: Path, v: Tensor, grid: Triple, tile: Triple, chosen: Tensor, token: Triple) -> None:
+def save(path: Path, v: torch.Tensor, grid: Triple, tile: Triple, chosen: torch.Tensor, token: Triple) -> None:
     """Shows v's first three channels as colours, one frame for each of a few layers of tiles."""
     colours = v[0, :, 0, torch.arange(3) % v.shape[3]].float().cpu().view(*grid, 3)
     if colours.min() < 0 or colours.max() > 1:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from attn_core.plugin import checks
 from attn_vsa._ops.tiling import Triple
@@ -21,7 +20,7 @@ def parse_grid(text: str) -> Triple:
     return int(sides[0]), int(sides[1]), int(sides[2])
 
 
-def _tokens_first(name: str, x: Tensor, grid: Triple) -> Tensor:
+def _tokens_first(name: str, x: torch.Tensor, grid: Triple) -> torch.Tensor:
     tokens = math.prod(grid)
     checks.check_tensor(name, x, checks.FLOATS, None)
     batched = x[None] if x.ndim == 3 else x
@@ -35,7 +34,7 @@ def _tokens_first(name: str, x: Tensor, grid: Triple) -> Tensor:
     return (batched if batched.shape[1] == tokens else batched.transpose(1, 2)).contiguous()
 
 
-def read_qkv(path: Path, grid: Triple) -> tuple[Tensor, Tensor, Tensor]:
+def read_qkv(path: Path, grid: Triple) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each as [B, L, H, D], on the CPU."""
     if not path.is_file():
         raise ValueError(f"input is {path}, which is no file; it takes a safetensors file with q, k and v")

@@ -6,19 +6,16 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from torch import Tensor
 
 from attn_core import explain
-from attn_core.plugin import default_device
-from attn_core.plugin.bench import duration
-from attn_core.plugin.cli import report
+from attn_core.plugin import bench, cli, default_device
 
 # The latent's frames, height and width, then heads, head_dim and ffn_dim. The GPU's are those of Wan 1.3B at 480p.
 _SIZES = {"cuda": ((21, 60, 104), 12, 128, 8960), "cpu": ((5, 24, 40), 2, 64, 256)}
 _LAYERS = 2
 
 
-def _denoise(model: Any, noise: Tensor, text: Tensor, steps: int) -> tuple[Tensor, float]:
+def _denoise(model: Any, noise: torch.Tensor, text: torch.Tensor, steps: int) -> tuple[torch.Tensor, float]:
     """The final latent, and the seconds a step."""
     from diffusers import FlowMatchEulerDiscreteScheduler
 
@@ -61,10 +58,10 @@ def demo(
         disable_vsa(model)
         dense, dense_seconds = _denoise(model, noise, text, steps)
 
-    report(
+    cli.report(
         f"{steps} denoising steps through {_LAYERS} Wan layers with random weights",
         input=f"latent {size}, {heads} heads of {head_dim}, {dtype}",
         backend=f"{selected}, at sparsity {sparsity:g}",
-        time=f"{duration(sparse_seconds)} a step; with dense attention {duration(dense_seconds)}",
+        time=f"{bench.duration(sparse_seconds)} a step; with dense attention {bench.duration(dense_seconds)}",
         error=f"{(sparse - dense).norm() / dense.norm():.2%} in the final latent (relative L2)",
     )

@@ -6,10 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from attn_core.plugin import resolve
-from attn_core.plugin.conformance import Inputs, Scenario, require
+from attn_core.plugin import conformance, resolve
 from attn_vsa._ops.attend.args import AttendArgs
 from attn_vsa._ops.pool.args import PoolArgs
 from attn_vsa._ops.select.args import SelectArgs
@@ -22,13 +20,13 @@ class _Step:
     limit: float
     """Of the relative L2 error. The lists of a selection must be equal."""
 
-    def launch(self, backend: str, dtype: torch.dtype | None = None) -> list[Tensor]:
+    def launch(self, backend: str, dtype: torch.dtype | None = None) -> list[torch.Tensor]:
         if not isinstance(self.args, AttendArgs):
             return list(resolve(self.args, backend)(self.args))
         leaves: Any = {
             name: x.to(dtype).detach().requires_grad_()
             for name, x in zip(AttendArgs._fields, self.args[:4], strict=False)
-            if isinstance(x, Tensor)
+            if isinstance(x, torch.Tensor)
         }
         out = resolve(args := self.args._replace(**leaves), backend)(args)[0]
         return [out, *torch.autograd.grad(out, list(leaves.values()), self.args.q.flip(1).to(out.dtype))]
@@ -38,13 +36,15 @@ class _Step:
             zip(self.launch(backend), self.launch("reference", torch.float32), strict=True)
         ):
             error, size = (got.detach().float() - exact.detach()).norm(), exact.detach().float().norm()
-            require(
+            conformance.require(
                 error <= self.limit * size * got.is_floating_point(),
                 f"result {place} has relative error {error / size:.3g}",
             )
 
 
-def _step(inputs: Inputs, *, step: int, prefix: tuple[int, ...] = (), kv_heads: int = 4, gated: bool = True) -> _Step:
+def _step(
+    inputs: conformance.Inputs, *, step: int, prefix: tuple[int, ...] = (), kv_heads: int = 4, gated: bool = True
+) -> _Step:
     size, dim, grid = inputs.dims.get("block_size", 64), inputs.dims.get("head_dim", 64), (9, 10, 13)
     tile, tokens = (4, 4, size // 16), sum(prefix) + math.prod(grid)
     blocks = Blocks(size, None, None, count_blocks(prefix, grid, tile)[0], prefix, grid, tile)
@@ -64,7 +64,7 @@ def _step(inputs: Inputs, *, step: int, prefix: tuple[int, ...] = (), kv_heads: 
     )
 
 
-def _scenarios(step: int) -> dict[str, Scenario]:
+def _scenarios(step: int) -> dict[str, conformance.Scenario]:
     return {
         "no_gate": partial(_step, step=step, gated=False),
         "prefix_gqa": partial(_step, step=step, prefix=(70, 5), kv_heads=2),

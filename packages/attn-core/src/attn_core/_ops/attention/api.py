@@ -4,9 +4,8 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from attn_core._ops.attention import reference
+from attn_core._ops.attention import masks, reference
 from attn_core._ops.attention.args import AttentionArgs, Window
-from attn_core._ops.attention.masks import Mask
 from attn_core._ops.attention.sequences import Sequences
 from attn_core._ops.attention.visibility import Mod
 from attn_core.plugin import resolve
@@ -21,7 +20,7 @@ def attention(
     causal: bool = ...,
     window: Window | None = ...,
     scale: float | None = ...,
-    mask: Mask | None = ...,
+    mask: masks.Mask | None = ...,
     sequences: Sequences | None = ...,
     softcap: float | None = ...,
     sink: Tensor | None = ...,
@@ -41,7 +40,7 @@ def attention(
     causal: bool = ...,
     window: Window | None = ...,
     scale: float | None = ...,
-    mask: Mask | None = ...,
+    mask: masks.Mask | None = ...,
     sequences: Sequences | None = ...,
     softcap: float | None = ...,
     sink: Tensor | None = ...,
@@ -60,7 +59,7 @@ def attention(
     causal: bool = False,
     window: Window | None = None,
     scale: float | None = None,
-    mask: Mask | None = None,
+    mask: masks.Mask | None = None,
     sequences: Sequences | None = None,
     softcap: float | None = None,
     sink: Tensor | None = None,

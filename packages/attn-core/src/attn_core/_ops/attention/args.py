@@ -1,6 +1,5 @@
 """What an implementation of `attention` receives."""
 
-import math
 import operator
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ def _checked_scores(
     q: Tensor, batch: int, softcap: float | None, sink: Tensor | None, slopes: Tensor | None, dropout: float
 ) -> dict[str, Any]:
     heads = q.shape[2]
-    if softcap is not None and not (checks.is_real(softcap) and 0 < softcap < math.inf):
+    if softcap is not None and not (checks.is_real(softcap) and 0 < softcap < torch.inf):
         raise ValueError(f"softcap is {softcap!r}; it takes a finite number above 0, or None")
     if not checks.is_real(dropout) or not 0 <= dropout < 1:
         raise ValueError(f"dropout is {dropout!r}; it takes a probability from 0, below 1")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_core import masks
+from attn_core._ops.attention import masks
 from attn_core._ops.attention.api import attention
 from attn_core._ops.attention.sequences import Sequences
 from attn_core.plugin.conformance import Inputs

@@ -1,9 +1,6 @@
-"""Common masks."""
-
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from attn_core._ops.attention.masks import CAUSAL, FULL, Intervals, Slices
 from attn_core.plugin import checks
@@ -22,7 +19,7 @@ def _slices(rows: Sequence[tuple[int, int, int, int, int]], device: Device) -> S
     return Slices(table[:, :2], table[:, 2:4], table[:, 4])
 
 
-def documents(offsets: Tensor, *, causal: bool = True) -> Slices:
+def documents(offsets: torch.Tensor, *, causal: bool = True) -> Slices:
     """Packed documents that see only themselves. Document d has the tokens `offsets[d]:offsets[d + 1]`."""
     checks.check_tensor("offsets", offsets, (torch.int32, torch.int64), None)
     checks.check_flag("causal", causal)

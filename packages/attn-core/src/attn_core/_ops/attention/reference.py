@@ -1,17 +1,15 @@
 """`attention` with every option, in plain PyTorch and at least fp32. Autograd differentiates it."""
 
 import torch
-from torch import Tensor
 
 from attn_core._ops import softmax
-from attn_core._ops.attention import lean_reference
+from attn_core._ops.attention import lean_reference, masks
 from attn_core._ops.attention.args import AttentionArgs
-from attn_core._ops.attention.masks import rows_of
 from attn_core._ops.attention.sequences import Sequences, laid_out
 from attn_core.plugin.softmax import full_precision, working_dtype
 
 
-def _general(args: AttentionArgs) -> tuple[Tensor, Tensor]:
+def _general(args: AttentionArgs) -> tuple[torch.Tensor, torch.Tensor]:
     q, k, v, sequences, sink, (left, right) = args.q, args.k, args.v, args.sequences, args.sink, args.band
     shape, dtype, heads = q.shape[:3], q.dtype, q.shape[2]
     if (
@@ -44,7 +42,7 @@ def _general(args: AttentionArgs) -> tuple[Tensor, Tensor]:
         place = sequence, head, query * queries.is_used[:, None, run, None], key * keys.is_used[:, None, None]
         scores = scores if args.score_mod is None else args.score_mod(scores, *place)
         visible = visible if args.mask_mod is None else visible & args.mask_mod(*place)
-        visible = visible if args.mask is None else visible & rows_of(args.mask, run, k.shape[3])
+        visible = visible if args.mask is None else visible & masks.rows_of(args.mask, run, k.shape[3])
         scores = scores.where(visible, -torch.inf)
         extra = scores.new_full((), -torch.inf) if sink is None else sink[:, None, None].to(scores.dtype)
         top = scores.detach().amax(3, keepdim=True).maximum(extra.detach()).clamp(min=torch.finfo(scores.dtype).min)
@@ -57,10 +55,14 @@ def _general(args: AttentionArgs) -> tuple[Tensor, Tensor]:
     return out.view(*shape, -1).to(dtype), lse.view(shape).float()
 
 
-def forward(args: AttentionArgs) -> tuple[Tensor, Tensor]:
+def forward(args: AttentionArgs) -> tuple[torch.Tensor, torch.Tensor]:
     """A call with no more than a band and a bool mask gets a backward that needs no more memory than its forward."""
     later = (args.sequences, args.softcap, args.sink, args.alibi_slopes, args.score_mod, args.mask_mod)
-    if (args.mask is None or isinstance(args.mask, Tensor)) and all(x is None for x in later) and not args.dropout:
+    if (
+        (args.mask is None or isinstance(args.mask, torch.Tensor))
+        and all(x is None for x in later)
+        and not args.dropout
+    ):
         return lean_reference.forward(lean_reference.Masked(args.q, args.k, args.v, args.mask, *args.band, args.scale))
     with full_precision(args.q):
         return _general(args)

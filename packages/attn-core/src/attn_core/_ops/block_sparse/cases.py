@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_core._ops.block_sparse.api import block_sparse_attention
 from attn_core._ops.qkv_problem import QkvProblem, laid_out
@@ -15,8 +14,8 @@ _FAR_OUT = 2**31 - 1
 
 
 def _times_seen(
-    indices: Tensor, counts: Tensor | None, lengths: list[int] | None, queries: int, keys: int, size: int
-) -> Tensor:
+    indices: torch.Tensor, counts: torch.Tensor | None, lengths: list[int] | None, queries: int, keys: int, size: int
+) -> torch.Tensor:
     key_blocks = -(-keys // size)
     used = torch.arange(indices.shape[3]) < (_FAR_OUT if counts is None else counts[..., None])
     times = ((indices[..., None] == torch.arange(key_blocks)) & used[..., None]).sum(3).to(torch.uint8)

@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_core._dispatch.choice import resolve
 from attn_core._ops.sparse_mla.args import SparseMlaArgs
@@ -17,7 +16,7 @@ def _check_contents(call: SparseMlaArgs) -> None:
     if call.q_ready is not None or not checks.can_read(call.q):
         return
     for name, (cache, indices, lengths) in zip(("kv", "extra_kv"), call.pools(), strict=False):
-        used: Tensor | bool = True
+        used: torch.Tensor | bool = True
         if lengths is not None:
             checks.check_range(f"{name}.lengths", lengths.flatten(), 0, indices.shape[1])
             used = torch.arange(indices.shape[1], device=indices.device) < lengths.reshape(-1, 1)
@@ -45,13 +44,13 @@ def _launch(call: SparseMlaArgs, backend: str | None) -> None:
 
 
 def sparse_mla(
-    q: Tensor,
+    q: torch.Tensor,
     kv: KVPool,
     extra_kv: KVPool | None = None,
     *,
     scale: float | None = None,
-    sink: Tensor | None = None,
-    out: Tensor | None = None,
+    sink: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
     q_rope: QueryRope | None = None,
     fp8_out: Fp8Output | None = None,
     signals: Signals | None = None,

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_core._ops.sparse_mla.options import Fp8Output, QueryRope, Signals
 from attn_core._ops.sparse_mla.problem import MlaProblem, Pool, make_pool
@@ -26,7 +25,7 @@ def _pool(
     pages: int = 6,
     lengths: Sequence[int] = (),
     by_request: bool = False,
-    edit: Callable[[Tensor], object] = id,
+    edit: Callable[[torch.Tensor], object] = id,
 ) -> Pool:
     indices = torch.randint(max(1, page * pages), (*lead, width), generator=inputs.generator, dtype=torch.int32)
     edit(indices)
@@ -55,7 +54,7 @@ def _problem(
     return MlaProblem(q, [_pool(inputs, lead, **each) for each in (pool, extra) if each is not None], options)
 
 
-def _mostly_invalid(indices: Tensor) -> None:
+def _mostly_invalid(indices: torch.Tensor) -> None:
     indices[0, :130] = -1
     indices[1] = -1
     indices[2, ::2] = torch.tensor([_FAR_OUT, -_FAR_OUT, 366, -2, 2**22, 2**30]).repeat(len(indices[2]) // 12)

@@ -6,7 +6,6 @@ from torch import Tensor
 from attn_core._dispatch.errors import one_of
 from attn_core._ops.sparse_mla.options import Fp8Output, KVPool, QueryRope, Signals
 from attn_core.plugin import caches, checks
-from attn_core.plugin.caches import VALUE_DIM
 
 _INT32, _FP32 = (torch.int32,), (torch.float32,)
 _MOST_SIGNALLED_HEADS = 128
@@ -22,7 +21,7 @@ class Checker:
         checks.check_rows_are_aligned("q", q)
         self.lead, self.in_place = tuple(q.shape[:-2]), in_place
         self.q = self._by_row("q", q, in_place)
-        self.out_shape = (*self.lead, q.shape[-2], min(q.shape[-1], VALUE_DIM))
+        self.out_shape = (*self.lead, q.shape[-2], min(q.shape[-1], caches.VALUE_DIM))
 
     def _by_row(self, name: str, x: Tensor, in_place: bool) -> Tensor:
         if len(self.lead) == 1:
@@ -112,13 +111,13 @@ class Checker:
         checks.check_type("fp8_out", fused, Fp8Output)
         checks.check_flag("fp8_out.keep_out", fused.keep_out)
         (rows, heads, dim), values = self.q.shape, fused.values
-        if dim < VALUE_DIM:
-            raise ValueError(f"q has a D of {dim}; fp8_out takes one from {VALUE_DIM}")
+        if dim < caches.VALUE_DIM:
+            raise ValueError(f"q has a D of {dim}; fp8_out takes one from {caches.VALUE_DIM}")
         checks.check_tensor("fp8_out.values", values, (torch.float8_e4m3fn,), self.q.device)
         checks.check_tensor("fp8_out.scales", fused.scales, _INT32, self.q.device)
         groups = values.shape[1] if values.ndim == 3 and values.shape[1] and heads % values.shape[1] == 0 else 1
         checks.check_shape(
-            "fp8_out.values", values, (rows, groups, heads // groups * VALUE_DIM), "[T, groups, channels]"
+            "fp8_out.values", values, (rows, groups, heads // groups * caches.VALUE_DIM), "[T, groups, channels]"
         )
         checks.check_shape(
             "fp8_out.scales", fused.scales, (rows, groups, heads // groups), "[T, groups, heads in a group]"
@@ -126,7 +125,7 @@ class Checker:
         checks.check_rows_are_aligned("fp8_out.values", values)
         checks.check_writable("fp8_out.values", values)
         checks.check_writable("fp8_out.scales", fused.scales)
-        return self._rotation("fp8_out", fused.positions, fused.cos_sin, VALUE_DIM)
+        return self._rotation("fp8_out", fused.positions, fused.cos_sin, caches.VALUE_DIM)
 
     def signals(self, signals: Signals) -> tuple[Tensor | None, ...]:
         """q_ready, o_ready and status, flattened."""

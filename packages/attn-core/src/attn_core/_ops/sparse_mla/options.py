@@ -5,8 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from attn_core.plugin import checks
-from attn_core.plugin.caches import VALUE_DIM
+from attn_core.plugin import caches, checks
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Fp8Output:
         if q.ndim < 3 or not checks.is_int(groups) or groups < 1 or q.shape[-2] % groups:
             raise ValueError(f"groups is {groups!r}; it takes a divisor of the heads of q, {tuple(q.shape)}")
         rows, heads = q.shape[:-2].numel(), q.shape[-2] // groups
-        values = q.new_empty(groups, rows, heads * VALUE_DIM, dtype=torch.float8_e4m3fn).transpose(0, 1)
+        values = q.new_empty(groups, rows, heads * caches.VALUE_DIM, dtype=torch.float8_e4m3fn).transpose(0, 1)
         scales = q.new_empty(groups, heads, (rows + 3) // 4 * 4, dtype=torch.int32)[..., :rows].permute(2, 0, 1)
         return Fp8Output(values, scales, positions, cos_sin, keep_out)
 

@@ -3,16 +3,14 @@
 import time
 
 import torch
-from torch import Tensor
 
 from attn_core._ops import softmax
 from attn_core._ops.sparse_mla.args import SparseMlaArgs
 from attn_core.plugin import caches, custom_op
-from attn_core.plugin.caches import VALUE_DIM
 from attn_core.plugin.softmax import working_dtype
 
 
-def _queries(call: SparseMlaArgs, rows: slice) -> Tensor:
+def _queries(call: SparseMlaArgs, rows: slice) -> torch.Tensor:
     q = call.q[rows].to(working_dtype(call.q))
     if call.q_positions is None or call.q_cos_sin is None:
         return q
@@ -30,7 +28,7 @@ def _attend(call: SparseMlaArgs, rows: slice) -> None:
     weights = logits.sub_(top.clamp(min=torch.finfo(top.dtype).min)[..., None]).exp_()
     total = weights.sum(2)
     lse = top + total.log()
-    out = weights @ keys[..., :VALUE_DIM] / total.clamp(min=1)[..., None]
+    out = weights @ keys[..., : caches.VALUE_DIM] / total.clamp(min=1)[..., None]
     if call.sink is not None:
         out *= (lse - call.sink).sigmoid().where(total != 0, 0)[..., None]
 
@@ -45,7 +43,7 @@ def _attend(call: SparseMlaArgs, rows: slice) -> None:
         call.o_scales[rows] = exponents.view(torch.int32).view(-1, *call.o_scales.shape[1:])
 
 
-def _await_all(call: SparseMlaArgs, flags: Tensor, status: Tensor) -> None:
+def _await_all(call: SparseMlaArgs, flags: torch.Tensor, status: torch.Tensor) -> None:
     """Polls from the host."""
     rows = len(call.q)
     first, last = call.ready_rows // call.rows_per_flag, (rows - 1) // call.rows_per_flag + 1

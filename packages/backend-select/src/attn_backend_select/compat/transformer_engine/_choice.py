@@ -1,5 +1,3 @@
-"""`get_attention_backend`."""
-
 import enum
 import sys
 from collections.abc import Iterable
@@ -7,12 +5,8 @@ from collections.abc import Iterable
 import torch
 
 from attn_backend_select._plugin import CUDNN
-from attn_backend_select.compat.transformer_engine import _rules
-from attn_backend_select.compat.transformer_engine._corrections import corrected
-from attn_backend_select.compat.transformer_engine._params import AttentionParams, check, device_of, switch
-from attn_core.plugin import device_facts
-from attn_core.plugin.ranking import versions_of
-from attn_core.plugin.stand_ins import beside
+from attn_backend_select.compat.transformer_engine import _corrections, _params, _rules
+from attn_core.plugin import device_facts, ranking, stand_ins
 
 _FLASH = (
     (_rules.FLASH_2, _rules.flash_2, "NVTE_FLASH_ATTN_V2"),
@@ -29,23 +23,25 @@ class FusedAttnBackend(enum.IntEnum):
 
 
 def _switched_off(*names: str) -> list[str]:
-    return [f"{name} is 0" for name in names if not switch(name)]
+    return [f"{name} is 0" for name in names if not _params.switch(name)]
 
 
-@beside(corrected)
+@stand_ins.beside(_corrections.corrected)
 def get_attention_backend(
-    attention_params: AttentionParams, *, gpu: str | None = None, assume: Iterable[str] | None = None
+    attention_params: _params.AttentionParams, *, gpu: str | None = None, assume: Iterable[str] | None = None
 ) -> _rules.Answer:
     """`(use_flash, flash_version, use_fused, fused_sub_backend, use_unfused, [flash, fused, unfused] are valid)`.
 
     `gpu` and `assume` describe another machine, as in `attn explain`. With NVTE_DEBUG=1 and NVTE_DEBUG_LEVEL=2 the
     reasons are printed.
     """
-    check(attention_params)
-    device = device_of(attention_params) if gpu is None else device_facts(gpu)
+    _params.check(attention_params)
+    device = _params.device_of(attention_params) if gpu is None else device_facts(gpu)
     given = [assume] if isinstance(assume, str) else assume
-    versions = versions_of(_LIBRARIES, given)
-    wants_same_bits = not switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO") or torch.are_deterministic_algorithms_enabled()
+    versions = ranking.versions_of(_LIBRARIES, given)
+    wants_same_bits = (
+        not _params.switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO") or torch.are_deterministic_algorithms_enabled()
+    )
     problem = _rules.Problem(attention_params, device, attention_params.deterministic or wants_same_bits)
 
     reasons, flash = {}, {}
@@ -58,7 +54,7 @@ def get_attention_backend(
         reasons[f"FlashAttention {number}"], flash[number] = found, None if found else versions[library.name]
     reasons["FusedAttention"] = [*_switched_off("NVTE_FUSED_ATTN"), *_rules.fused(problem, versions[CUDNN.name])]
     reasons["UnfusedDotProductAttention"] = [*_switched_off("NVTE_UNFUSED_ATTN"), *_rules.unfused(problem)]
-    is_debugging, level = switch("NVTE_DEBUG", 0), switch("NVTE_DEBUG_LEVEL", 0)
+    is_debugging, level = _params.switch("NVTE_DEBUG", 0), _params.switch("NVTE_DEBUG_LEVEL", 0)
     if is_debugging and level >= 2:
         for backend, found in reasons.items():
             print(f"{backend}: {'; '.join(found) or 'valid'}", file=sys.stderr)

@@ -7,8 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from attn_backend_select.compat.transformer_engine import _rules
-from attn_backend_select.compat.transformer_engine._params import device_of
+from attn_backend_select.compat.transformer_engine import _params, _rules
 
 _WIDEST_UNLISTED = 192  # up to here, TransformerEngine does not consult its list of GPUs
 
@@ -35,7 +34,7 @@ def corrected(_ours: object, theirs: Callable[[Any], Any]) -> Callable[[Any], An
         has_flash, version = answer[5][0], answer[1]
         if not (is_wide or params.attention_dropout) or (has_flash and version.major != 2):
             return answer
-        device = device_of(params)
+        device = _params.device_of(params)
 
         if is_wide and not has_flash:  # would all its other rules let FlashAttention-2 serve?
             with _without("NVTE_FLASH_ATTN_V3", "NVTE_FLASH_ATTN_V4"):

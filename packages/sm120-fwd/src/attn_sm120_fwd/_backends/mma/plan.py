@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from attn_core import AttentionArgs, UnsupportedError, masks
-from attn_core.masks import Mask
 from attn_core.plugin import backend_for, load_image
 from attn_sm120_fwd._backends.mma import tiling
 
@@ -15,7 +14,7 @@ DENSE, SLICES, INTERVALS, BLOCK_LISTS = range(1, 5)
 
 
 class Encoded(NamedTuple):
-    """csrc/mma/masks.cuh's `Mask`."""
+    """csrc/attention/sm80/masks.cuh's `Mask`."""
 
     table: Tensor | None = None
     kind: int = 0
@@ -31,7 +30,7 @@ class Plan(NamedTuple):
     """Of the mask's tensors, which PyTorch raises at each write in place."""
 
 
-def _versions(mask: Mask) -> tuple[int, ...] | None:
+def _versions(mask: masks.Mask) -> tuple[int, ...] | None:
     """None where a write could go unnoticed: in inference tensors, and between the runs of a graph."""
     if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
         return None
@@ -39,7 +38,7 @@ def _versions(mask: Mask) -> tuple[int, ...] | None:
     return None if any(x.is_inference() for x in tensors) else tuple(x._version for x in tensors)
 
 
-def current_plan(mask: Mask | None, queries: int, keys: int) -> Plan | None:
+def current_plan(mask: masks.Mask | None, queries: int, keys: int) -> Plan | None:
     """The plan that came with the mask, if it was made for these lengths and for what the mask now holds."""
     if not isinstance(mask, masks.Prepared) or not isinstance(plan := mask.plan, Plan):
         return None
@@ -83,7 +82,7 @@ def classify(table: Tensor, mask: Encoded, key: tuple[int, ...]) -> Tensor:
     return words
 
 
-def prepare_mask(mask: Mask, q: Tensor, k: Tensor) -> masks.Prepared:
+def prepare_mask(mask: masks.Mask, q: Tensor, k: Tensor) -> masks.Prepared:
     """Classes the mask's tiles once, for all `attention` calls with these shapes of q and k, such as a model's layers.
 
     It does not wait for the device. With other shapes, on another backend, or once the mask's tensors have been

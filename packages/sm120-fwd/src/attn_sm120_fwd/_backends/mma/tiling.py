@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
         return 2 * self.dim * (self.rows + 2 * self.keys) + _BOOKKEEPING + _RESERVED
 
 
-# In the order of csrc/mma/tiling.cuh.
+# In the order of csrc/attention/sm80/tiling.cuh.
 TILINGS = (
     Tiling(64, 128, 128, 2),
     Tiling(64, 64, 64, 3),

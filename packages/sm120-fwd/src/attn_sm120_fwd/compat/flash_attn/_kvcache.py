@@ -8,8 +8,7 @@ from torch import Tensor
 from attn_core import AttentionArgs, Sequences
 from attn_core.plugin import caches, checks, resolve
 from attn_sm120_fwd.compat import _bounds
-from attn_sm120_fwd.compat.flash_attn._attention import Window, attend, window_of
-from attn_sm120_fwd.compat.flash_attn.rotary import check_tables, rotated
+from attn_sm120_fwd.compat.flash_attn import _attention, rotary
 
 
 def _per_sequence(name: str, x: Tensor, q: Tensor, ndim: int = 1) -> Tensor:
@@ -69,7 +68,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: _attention.Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -83,7 +82,7 @@ def flash_attn_with_kvcache(
     """
     checks.check_qkv(q, k_cache, v_cache, any_batch=True)
     table, is_plain = _table(q, k_cache, block_table, cache_batch_idx), block_table is None and cache_batch_idx is None
-    window, new, places = window_of(window_size), 0, None
+    window, new, places = _attention.window_of(window_size), 0, None
     turned_queries = q.shape[1] if causal or max(window) >= 0 else 1  # otherwise all stand at one position
     if any(x is not None for x in (k, v, rotary_cos, rotary_sin)):
         if k is None or v is None or cache_seqlens is None:
@@ -95,7 +94,7 @@ def flash_attn_with_kvcache(
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None:
             raise ValueError("one of rotary_cos and rotary_sin is None; the two go together")
-        check_tables({"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}, q)
+        rotary.check_tables({"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}, q)
         places = len(rotary_cos) - new
 
     stored, is_bad = _stored(cache_seqlens, q, k_cache.shape[1] * table.shape[1], new, places)
@@ -128,11 +127,11 @@ def flash_attn_with_kvcache(
         positions = stored[:, None].long() + torch.arange(new, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             steps = torch.arange(q.shape[1], device=q.device).clamp(max=turned_queries - 1)
-            q = rotated(q, stored[:, None] + steps, rotary_cos, rotary_sin, rotary_interleaved)
-            k = rotated(k, positions, rotary_cos, rotary_sin, rotary_interleaved)
+            q = rotary.rotated(q, stored[:, None] + steps, rotary_cos, rotary_sin, rotary_interleaved)
+            k = rotary.rotated(k, positions, rotary_cos, rotary_sin, rotary_interleaved)
         _append(k_cache.detach(), table, positions, k, is_bad)
         _append(v_cache.detach(), table, positions, v, is_bad)
-    results = attend(
+    results = _attention.attend(
         q, keys, values, softmax_scale, causal, window, softcap, alibi_slopes, return_softmax_lse, sequences
     )
     out, lse = _bounds.spoil(*results, is_bad, None)

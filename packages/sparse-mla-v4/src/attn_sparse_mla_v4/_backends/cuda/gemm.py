@@ -10,7 +10,6 @@ from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._backends.cuda.image import call_image
 from attn_sparse_mla_v4._ops import quantized
 from attn_sparse_mla_v4._ops.gemm.args import FrontendArgs, LinearArgs, RootArgs, Stem
-from attn_sparse_mla_v4._ops.quantized import NIBBLES
 
 LARGE = 0
 # For each tile of csrc/gemm/common/linear.cu: its rows and columns, and the microseconds of its step on an H100.
@@ -30,7 +29,7 @@ def best_tile(rows: int, groups: int, columns: int, is_by_row: bool, sms: int) -
 @custom_op("attn_sparse_mla_v4::cuda_fp8_linear")
 def fp8_linear(args: LinearArgs) -> None:
     x, x_scales, weight, weight_scales, out, q_ready, rows_per_flag, max_sms = args
-    if weight.dtype in NIBBLES:
+    if weight.dtype in quantized.NIBBLES:
         wide = quantized.allocate(x, (len(weight), x.shape[-1]))
         call_image("widen", weight, weight_scales, wide.values, wide.scales)
         weight, weight_scales = wide.values, wide.scales

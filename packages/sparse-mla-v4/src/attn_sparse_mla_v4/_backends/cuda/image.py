@@ -1,5 +1,3 @@
-"""Calls into the image."""
-
 from typing import Any
 
 import torch

@@ -6,7 +6,6 @@ An absent tensor is passed as None, which removes its code from the kernel.
 import math
 
 import torch
-from torch import Tensor
 
 from attn_core import SparseMlaArgs
 from attn_core.plugin import caches, custom_op
@@ -14,7 +13,7 @@ from attn_sparse_mla_v4._backends.schedule import schedule
 from attn_sparse_mla_v4._backends.triton import tuning
 
 
-def _pool(cache: Tensor | None, indices: Tensor | None, lengths: Tensor | None) -> tuple[object, ...]:
+def _pool(cache: torch.Tensor | None, indices: torch.Tensor | None, lengths: torch.Tensor | None) -> tuple[object, ...]:
     if cache is None or indices is None or not cache.numel() or not indices.numel():
         return (None, 0, 0, 1, 0, None, 0, 0, None, 1, 0, 0)
     # The stride of a single page or row may be anything, which would hide the others' alignment.
@@ -35,7 +34,7 @@ def _pool(cache: Tensor | None, indices: Tensor | None, lengths: Tensor | None) 
     )
 
 
-def _rotation(positions: Tensor | None, cos_sin: Tensor | None) -> tuple[object, ...]:
+def _rotation(positions: torch.Tensor | None, cos_sin: torch.Tensor | None) -> tuple[object, ...]:
     return (None, None, 0, 0) if cos_sin is None else (positions, cos_sin, len(cos_sin), cos_sin.stride(0))
 
 

@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin import checks
+from attn_sparse_mla_v4._ops import checker, quantized, transform
 from attn_sparse_mla_v4._ops.cache.args import INDEX_SIZES, GatherArgs, GatherKeysArgs, InsertArgs, checked_cache
-from attn_sparse_mla_v4._ops.checker import Arguments, run
 from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
-from attn_sparse_mla_v4._ops.quantized import FP8, NIBBLES
-from attn_sparse_mla_v4._ops.transform import check_hadamard
 
 
 def insert_rows(
@@ -36,24 +34,24 @@ def insert_rows(
         hadamard: A row of 128 channels then goes through the orthonormal Walsh-Hadamard transform.
         backend: Pins a backend by name.
     """
-    checked = Arguments("rows", rows, checks.FLOATS)
+    checked = checker.Arguments("rows", rows, checks.FLOATS)
     pages, channels = checked_cache("cache", cache, "rows", rows, plain=True)
     checked.rows("rows", rows, rows.dtype, ("T", channels))
     slots = checked.packed("slots", slots, checks.INTEGERS, (len(rows),))
     gain = None if gain is None else checked.packed("gain", gain, torch.float32, (channels,))
     positions = checked.rotation(positions, cos_sin, len(rows), channels)
     checks.check_number("eps", eps)
-    check_hadamard("hadamard", hadamard, channels)
-    run(InsertArgs(pages, slots, rows, gain, positions, cos_sin, float(eps), hadamard), backend, len(rows))
+    transform.check_hadamard("hadamard", hadamard, channels)
+    checker.run(InsertArgs(pages, slots, rows, gain, positions, cos_sin, float(eps), hadamard), backend, len(rows))
 
 
 def gather_rows(cache: Tensor, slots: Tensor, *, out: Tensor | None = None, backend: str | None = None) -> Tensor:
     """`read_cache` as one kernel: bf16 [N, channels] for int32 or int64 slots [N]. One out of range gives zeros."""
-    checked = Arguments("slots", slots, checks.INTEGERS)
+    checked = checker.Arguments("slots", slots, checks.INTEGERS)
     slots = checked.packed("slots", slots, checks.INTEGERS, ("N",))
     pages, channels = checked_cache("cache", cache, "slots", slots)
     out = checked.out("out", out, torch.bfloat16, (len(slots), channels))
-    run(GatherArgs(pages, slots, out), backend, len(slots))
+    checker.run(GatherArgs(pages, slots, out), backend, len(slots))
     return out
 
 
@@ -61,14 +59,14 @@ def gather_index_keys(
     cache: Tensor, slots: Tensor, *, out: IndexKeys | None = None, backend: str | None = None
 ) -> IndexKeys:
     """The codes and scales of an index cache's slots [N], unchanged, as one list. A slot out of range gives zeros."""
-    checked = Arguments("slots", slots, checks.INTEGERS)
+    checked = checker.Arguments("slots", slots, checks.INTEGERS)
     slots = checked.packed("slots", slots, checks.INTEGERS, ("N",))
     pages, _ = checked_cache("cache", cache, "slots", slots, sizes=INDEX_SIZES)
     if out is not None and (not isinstance(out, IndexKeys) or out.block_table is not None):
         raise TypeError(f"out has type {type(out).__name__}; it takes an IndexKeys without a block table")
     is_fp8, shape = pages.shape[2] == INDEX_SIZES[0], (len(slots), pages.shape[2] - 4)
     codes, scales = (None, None) if out is None else (out.codes, out.scales)
-    codes = checked.out("out.codes", codes, FP8 if is_fp8 else NIBBLES, shape)
+    codes = checked.out("out.codes", codes, quantized.FP8 if is_fp8 else quantized.NIBBLES, shape)
     scales = checked.out("out.scales", scales, torch.float32 if is_fp8 else torch.int32, shape[:1], whole=True)
-    run(GatherKeysArgs(pages, slots, codes, scales), backend, len(slots))
+    checker.run(GatherKeysArgs(pages, slots, codes, scales), backend, len(slots))
     return IndexKeys(codes, scales)

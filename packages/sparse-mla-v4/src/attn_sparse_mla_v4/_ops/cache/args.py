@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin import Description, Out, OutRows, Rows, caches, checks
-from attn_sparse_mla_v4._cache import check_pages
-from attn_sparse_mla_v4._codecs import BY_ROW_BYTES, CODECS
+from attn_sparse_mla_v4 import _cache, _codecs
 from attn_sparse_mla_v4._ops.checker import check_beside, rope_dim
 
-INDEX_SIZES = tuple(CODECS[name].layout.row_bytes for name in ("index-fp8", "index-mxfp4"))
+INDEX_SIZES = tuple(_codecs.CODECS[name].layout.row_bytes for name in ("index-fp8", "index-mxfp4"))
 V4_SIZES = (caches.V4.row_bytes, *INDEX_SIZES)
 
 
@@ -20,13 +19,13 @@ def checked_cache(
     """The cache as [pages, P, bytes], or with `plain` also as [pages, P, channels]; and its channels."""
     check_beside(name, cache, (*caches.BYTES, *checks.FLOATS) if plain else caches.BYTES, first_name, first)
     is_bytes = cache.dtype in caches.BYTES
-    check_pages(name, cache, sizes if is_bytes else None)
+    _cache.check_pages(name, cache, sizes if is_bytes else None)
     if not cache.numel():
         raise ValueError(f"{name} has shape {tuple(cache.shape)}; it takes at least one row")
     if len(cache) > 1 and cache.stride(0) * cache.element_size() % 16:
         raise ValueError(f"{name} has strides {cache.stride()}; its pages must be a multiple of 16 bytes apart")
     if is_bytes:
-        return cache.view(torch.uint8)[:, :, 0], BY_ROW_BYTES[cache.shape[3].__index__()].layout.channels
+        return cache.view(torch.uint8)[:, :, 0], _codecs.BY_ROW_BYTES[cache.shape[3].__index__()].layout.channels
     return cache[:, :, 0], cache.shape[3]
 
 

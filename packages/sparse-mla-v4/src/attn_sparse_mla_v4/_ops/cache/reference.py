@@ -3,8 +3,7 @@
 import torch
 
 from attn_core.plugin import caches, custom_op
-from attn_sparse_mla_v4._cache import read_cache
-from attn_sparse_mla_v4._codecs import BY_ROW_BYTES
+from attn_sparse_mla_v4 import _cache, _codecs
 from attn_sparse_mla_v4._ops.cache.args import GatherArgs, GatherKeysArgs, InsertArgs
 from attn_sparse_mla_v4._ops.transform import transformed
 
@@ -16,7 +15,7 @@ def write_rows(args: InsertArgs) -> None:
     if cache.dtype != torch.uint8:
         caches.scatter(cache, slots, rows.to(cache.dtype))
         return
-    codec = BY_ROW_BYTES[cache.shape[2]]
+    codec = _codecs.BY_ROW_BYTES[cache.shape[2]]
     contents = codec.encode(rows.bfloat16() if is_changed else rows)
     for part, content in zip(codec.layout.parts(cache), contents, strict=True):
         caches.scatter(part, slots, content)
@@ -27,12 +26,12 @@ insert_rows = custom_op("attn_sparse_mla_v4::reference_insert_rows", any_address
 
 @custom_op("attn_sparse_mla_v4::reference_gather_rows", any_address=True)
 def gather_rows(args: GatherArgs) -> None:
-    args.out.copy_(read_cache(args.cache[:, :, None], args.slots))
+    args.out.copy_(_cache.read_cache(args.cache[:, :, None], args.slots))
 
 
 @custom_op("attn_sparse_mla_v4::reference_gather_index_keys", any_address=True)
 def gather_index_keys(args: GatherKeysArgs) -> None:
     cache, slots, codes, scales = args
-    data, factors = (caches.gather(part, slots) for part in BY_ROW_BYTES[cache.shape[2]].layout.parts(cache))
+    data, factors = (caches.gather(part, slots) for part in _codecs.BY_ROW_BYTES[cache.shape[2]].layout.parts(cache))
     codes.view(torch.uint8).copy_(data)
     scales.copy_(factors.flatten().view(scales.dtype))

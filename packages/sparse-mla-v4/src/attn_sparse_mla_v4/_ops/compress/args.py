@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin import Description, OutRows, Rows, checks
+from attn_sparse_mla_v4._ops import checker, transform
 from attn_sparse_mla_v4._ops.cache.args import checked_cache, is_other_than_bf16
-from attn_sparse_mla_v4._ops.checker import Arguments
-from attn_sparse_mla_v4._ops.transform import check_hadamard
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Memory(NamedTuple):
 
 def checked_memory(compressor: Compressor, first_name: str, first: Tensor) -> Memory:
     checks.check_type("compressor", compressor, Compressor)
-    checked = Arguments(first_name, first, (first.dtype,))
+    checked = checker.Arguments(first_name, first, (first.dtype,))
     cache, channels = checked_cache("compressor.cache", compressor.cache, first_name, first, plain=True)
     gain = checked.packed("compressor.gain", compressor.gain, torch.float32, (channels,))
     ape = checked.tensor("compressor.ape", compressor.ape, torch.float32, ("ratio", channels), ("ratio", 2 * channels))
@@ -54,7 +53,7 @@ def checked_memory(compressor: Compressor, first_name: str, first: Tensor) -> Me
         if not x.numel():
             raise ValueError(f"compressor.{name} has shape {tuple(x.shape)}; it takes at least one element")
     checks.check_number("compressor.eps", compressor.eps)
-    check_hadamard("compressor.hadamard", compressor.hadamard, channels)
+    transform.check_hadamard("compressor.hadamard", compressor.hadamard, channels)
     return Memory(state, ape.contiguous(), gain, table, cache)
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_sparse_mla_v4._ops.cache.cases import LAYOUTS
 from attn_sparse_mla_v4._ops.compress.api import compress, save_state
@@ -32,7 +31,7 @@ def compressor_of(bench: Bench, channels: int, ratio: int, layout: str, *, ring:
     )
 
 
-def packed(bench: Bench, *chunks: tuple[int, int, int]) -> tuple[Tensor, Tensor]:
+def packed(bench: Bench, *chunks: tuple[int, int, int]) -> tuple[torch.Tensor, torch.Tensor]:
     """The positions and sequences of chunks, each a sequence and its span."""
     positions = torch.cat([torch.arange(start, end) for _, start, end in chunks])
     sequences = torch.cat([torch.full((end - start,), sequence) for sequence, start, end in chunks])

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from attn_core import Signals
 from attn_core.plugin import checks
-from attn_sparse_mla_v4._ops import quantized
-from attn_sparse_mla_v4._ops.checker import Arguments, parts_of, run
+from attn_sparse_mla_v4._ops import checker, quantized
 from attn_sparse_mla_v4._ops.compress.args import Compressor, checked_memory
 from attn_sparse_mla_v4._ops.gemm.args import FrontendArgs, LinearArgs, RootArgs, checked_stem
 from attn_sparse_mla_v4._ops.quantized import BLOCK, FP8, Quantized
@@ -37,7 +36,7 @@ def fp8_linear(
         `out`, or bf16 [T, N] or [T, G, N].
     """
     checks.check_type("x", x, Quantized)
-    checked = Arguments("x.values", x.values, (FP8,))
+    checked = checker.Arguments("x.values", x.values, (FP8,))
     *lead, channels = checked.rows("x.values", x.values, FP8, ("T", "K"), ("T", "G", "K")).shape
     quantized.check_channels("x.values", x.values)
     checked.tensor("x.scales", x.scales, torch.int32, (*lead, quantized.words_of(channels)))
@@ -51,7 +50,7 @@ def fp8_linear(
     checks.check_count("signals.rows_per_flag", signals.rows_per_flag, 1)
     if (flags := signals.q_ready) is not None:
         checks.check_flags("signals.q_ready", flags, -(-lead[0] // signals.rows_per_flag), out.device)
-    run(
+    checker.run(
         LinearArgs(
             x.values,
             x.scales,
@@ -98,11 +97,11 @@ def frontend(
     Returns:
         The normalised latent [T, Rq], the normalised and rotated keys [T, d], and the raw queries [T, H d].
     """
-    buffers: tuple[Any, ...] = parts_of("out", out, 3)
+    buffers: tuple[Any, ...] = checker.parts_of("out", out, 3)
     checked, first = checked_stem(x, stacked, q_gain, kv_gain, positions, cos_sin, eps, *buffers[:2])
     quantized.check_weight(checked, "wq_b", wq_b, len(q_gain))
     q = checked.out("out[2]", buffers[2], x.dtype, (len(x), len(wq_b.values)))
-    run(FrontendArgs(first, wq_b.values, wq_b.scales, q), backend, len(x))
+    checker.run(FrontendArgs(first, wq_b.values, wq_b.scales, q), backend, len(x))
     return Quantized(first.latent, first.latent_scales), first.keys, q
 
 
@@ -139,7 +138,7 @@ def root_fusion(
         `index_weight`, whose last Hi columns are the raw weights of `index_queries`. That product has x's dtype, unless
         `out[3]` is fp32. The compressor takes it unrounded in either case.
     """
-    buffers: tuple[Any, ...] = parts_of("out", out, 4)
+    buffers: tuple[Any, ...] = checker.parts_of("out", out, 4)
     checked, first = checked_stem(x, stacked, q_gain, kv_gain, positions, cos_sin, eps, *buffers[:2])
     memory = checked_memory(compressor, "x", x)
     checked.rotation(positions, cos_sin, len(x), len(memory.gain))
@@ -156,7 +155,7 @@ def root_fusion(
         rows = index_rows, x.new_empty(len(x), columns, dtype=torch.float32)
     else:
         rows = x.new_empty(len(x), columns), index_rows
-    run(
+    checker.run(
         RootArgs(
             first,
             unquantized,

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin import Description, Out, OutRows, Rows, checks
-from attn_sparse_mla_v4._ops import quantized
+from attn_sparse_mla_v4._ops import checker, quantized
 from attn_sparse_mla_v4._ops.cache.args import is_other_than_bf16
-from attn_sparse_mla_v4._ops.checker import Arguments
 from attn_sparse_mla_v4._ops.quantize.args import WIDEST_NORM
-from attn_sparse_mla_v4._ops.quantized import Quantized
 
 
 class LinearArgs(NamedTuple):
@@ -48,7 +46,7 @@ class Stem(NamedTuple):
             op, (self.x,), {**own, **dims}, {"norm_above_2048": self.q_gain.shape[0] > WIDEST_NORM, **features}
         )
 
-    def workspace(self) -> tuple[Quantized, Tensor]:
+    def workspace(self) -> tuple[quantized.Quantized, Tensor]:
         return quantized.allocate(self.x, self.x.shape), self.x.new_empty(len(self.x), len(self.weight))
 
 
@@ -86,16 +84,16 @@ class RootArgs(NamedTuple):
 
 def checked_stem(
     x: Tensor,
-    stacked: Quantized,
+    stacked: quantized.Quantized,
     q_gain: Tensor,
     kv_gain: Tensor,
     positions: Tensor,
     cos_sin: Tensor,
     eps: float,
-    latent: Quantized | None,
+    latent: quantized.Quantized | None,
     keys: Tensor | None,
-) -> tuple[Arguments, Stem]:
-    checked = Arguments("x", x, checks.FLOATS)
+) -> tuple[checker.Arguments, Stem]:
+    checked = checker.Arguments("x", x, checks.FLOATS)
     tokens, channels = checked.rows("x", x, x.dtype, ("T", "D")).shape
     quantized.check_channels("x", x)
     quantized.check_weight(checked, "stacked", stacked, channels)

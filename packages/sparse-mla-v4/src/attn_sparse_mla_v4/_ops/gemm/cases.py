@@ -1,7 +1,6 @@
 """Conformance scenarios of the products."""
 
 import torch
-from torch import Tensor
 
 from attn_core import Signals
 from attn_sparse_mla_v4._codecs import to_mxfp4
@@ -76,12 +75,12 @@ FP8_LINEAR = scenarios(
 )
 
 
-def _stem(bench: Bench, tokens: int, rank: int) -> tuple[Tensor, Quantized, dict[str, Tensor]]:
+def _stem(bench: Bench, tokens: int, rank: int) -> tuple[torch.Tensor, Quantized, dict[str, torch.Tensor]]:
     gains = {"q_gain": bench.gain(rank), "kv_gain": bench.gain(512)}
     return bench.normal(tokens, 640), _operand(bench, "by_block", rank + 512, 640), gains
 
 
-def _of_stem(latent: Quantized, keys: Tensor) -> dict[str, Close]:
+def _of_stem(latent: Quantized, keys: torch.Tensor) -> dict[str, Close]:
     rows = quantized.widened(latent.values, latent.scales)
     return {"latent": Close(rows, REQUANTISED["v4"]), "keys": Close(keys, 2 * ROUNDED)}
 

@@ -3,16 +3,14 @@
 from torch import Tensor
 
 from attn_core.plugin import custom_op
-from attn_sparse_mla_v4._ops import quantized
+from attn_sparse_mla_v4._ops import quantized, transform
 from attn_sparse_mla_v4._ops.compress.args import CompressArgs, Memory, SaveArgs
 from attn_sparse_mla_v4._ops.compress.reference import write_entries, write_state
 from attn_sparse_mla_v4._ops.gemm.args import FrontendArgs, LinearArgs, RootArgs, Stem
 from attn_sparse_mla_v4._ops.quantize.args import QuantizeArgs
 from attn_sparse_mla_v4._ops.quantize.reference import write_codes
-from attn_sparse_mla_v4._ops.quantized import BLOCK
-from attn_sparse_mla_v4._ops.transform import transformed
 
-_COLUMNS = 32 * BLOCK  # of the weight, that are widened at once
+_COLUMNS = 32 * quantized.BLOCK  # of the weight, that are widened at once
 
 
 def _gemm(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, out: Tensor) -> None:
@@ -38,7 +36,7 @@ def _stem(stem: Stem, unquantized: Tensor | None) -> None:
     _gemm(x.values, x.scales, stem.weight, stem.weight_scales, stacked)
     latent, keys = stacked.split([len(stem.q_gain), len(stem.kv_gain)], dim=1)
     write_codes(QuantizeArgs(latent, stem.q_gain, None, None, stem.latent, stem.latent_scales, unquantized, stem.eps))
-    stem.keys.copy_(transformed(keys, stem.kv_gain, stem.eps, stem.positions, stem.cos_sin, False))
+    stem.keys.copy_(transform.transformed(keys, stem.kv_gain, stem.eps, stem.positions, stem.cos_sin, False))
 
 
 @custom_op("attn_sparse_mla_v4::reference_frontend", any_address=True)

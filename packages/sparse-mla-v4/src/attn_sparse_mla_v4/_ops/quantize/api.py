@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin import caches, checks
-from attn_sparse_mla_v4._ops.checker import Arguments, parts_of, run
+from attn_sparse_mla_v4._ops import checker, quantized, transform
 from attn_sparse_mla_v4._ops.quantize.args import QuantizeArgs, QueriesArgs
-from attn_sparse_mla_v4._ops.quantized import FP8, NIBBLES, Quantized, check_channels, checked_out
-from attn_sparse_mla_v4._ops.transform import INDEX_DIM
 
 
 def quantize(
@@ -17,10 +15,10 @@ def quantize(
     eps: float = 1e-6,
     positions: Tensor | None = None,
     cos_sin: Tensor | None = None,
-    out: Quantized | None = None,
+    out: quantized.Quantized | None = None,
     unquantized: Tensor | None = None,
     backend: str | None = None,
-) -> Quantized:
+) -> quantized.Quantized:
     """e4m3 codes, with a power-of-two scale for every 128 channels.
 
     Args:
@@ -33,18 +31,20 @@ def quantize(
         unquantized: Like x. It receives the rows as they are before quantising.
         backend: Pins a backend by name.
     """
-    checked = Arguments("x", x, checks.FLOATS)
+    checked = checker.Arguments("x", x, checks.FLOATS)
     shape = tuple(checked.rows("x", x, x.dtype, ("T", "K"), ("T", "G", "K")).shape)
-    check_channels("x", x)
+    quantized.check_channels("x", x)
     checks.check_number("eps", eps)
     gain = None if gain is None else checked.packed("gain", gain, torch.float32, shape[-1:])
     positions = checked.rotation(positions, cos_sin, len(x), caches.VALUE_DIM)
     if positions is not None and shape[-1] % caches.VALUE_DIM:
         raise ValueError(f"x has shape {shape}; with positions its last axis must be a multiple of {caches.VALUE_DIM}")
-    out = checked_out(checked, "out", out, x, shape)
+    out = quantized.checked_out(checked, "out", out, x, shape)
     if unquantized is not None:
         checked.out("unquantized", unquantized, x.dtype, shape)
-    run(QuantizeArgs(x, gain, positions, cos_sin, out.values, out.scales, unquantized, float(eps)), backend, x.numel())
+    checker.run(
+        QuantizeArgs(x, gain, positions, cos_sin, out.values, out.scales, unquantized, float(eps)), backend, x.numel()
+    )
     return out
 
 
@@ -76,16 +76,22 @@ def index_queries(
     Returns:
         The `q`, `weights` and `q_scales` of `index_logits`. The last is None without `mxfp4`.
     """
-    checked = Arguments("q", q, checks.FLOATS)
-    tokens, heads, _ = checked.rows("q", q, q.dtype, ("T", "H", INDEX_DIM)).shape
+    checked = checker.Arguments("q", q, checks.FLOATS)
+    tokens, heads, _ = checked.rows("q", q, q.dtype, ("T", "H", transform.INDEX_DIM)).shape
     checked.tensor("weights", weights, q.dtype, (tokens, heads))
-    positions = checked.rotation(positions, cos_sin, tokens, INDEX_DIM)
+    positions = checked.rotation(positions, cos_sin, tokens, transform.INDEX_DIM)
     checks.check_flag("hadamard", hadamard)
     checks.check_flag("mxfp4", mxfp4)
-    scale = checks.checked_scale(scale, max(heads.__index__(), 1) * INDEX_DIM)
-    codes, scaled, scales = parts_of("out", out, 3)
-    codes = checked.out("out[0]", codes, NIBBLES if mxfp4 else FP8, (tokens, heads, INDEX_DIM >> mxfp4), whole=True)
+    scale = checks.checked_scale(scale, max(heads.__index__(), 1) * transform.INDEX_DIM)
+    codes, scaled, scales = checker.parts_of("out", out, 3)
+    codes = checked.out(
+        "out[0]",
+        codes,
+        quantized.NIBBLES if mxfp4 else quantized.FP8,
+        (tokens, heads, transform.INDEX_DIM >> mxfp4),
+        whole=True,
+    )
     scaled = checked.out("out[1]", scaled, torch.float32, (tokens, heads), whole=True)
     scales = checked.out("out[2]", scales, torch.int32, (tokens, heads), whole=True) if mxfp4 else None
-    run(QueriesArgs(q, weights, positions, cos_sin, codes, scales, scaled, scale, hadamard), backend, q.numel())
+    checker.run(QueriesArgs(q, weights, positions, cos_sin, codes, scales, scaled, scale, hadamard), backend, q.numel())
     return codes, scaled, scales

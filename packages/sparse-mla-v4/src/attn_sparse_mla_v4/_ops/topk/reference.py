@@ -1,7 +1,6 @@
 """A stable sort of each row, a few rows at a time. It never waits for the device."""
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import custom_op
 from attn_sparse_mla_v4._ops.topk.args import TopkArgs
@@ -9,7 +8,7 @@ from attn_sparse_mla_v4._ops.topk.args import TopkArgs
 _ELEMENTS = 2**22  # sorted at once
 
 
-def _select(logits: Tensor, starts: Tensor, ends: Tensor, k: int) -> Tensor:
+def _select(logits: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor, k: int) -> torch.Tensor:
     columns = logits.shape[1]
     position = torch.arange(columns, device=logits.device)
     # Each row's candidates move to its front, so that they win a tie with the -inf that follows them.

@@ -7,7 +7,7 @@ FORWARD_CONSUMERS, QUERY_GRADIENT_CONSUMERS = 3, 2
 
 
 class Schedule(NamedTuple):
-    """The launch size, then the numbers that `Schedule` in csrc/sm90/params.cuh is made of."""
+    """The launch size, then the numbers that `Schedule` in csrc/block_sparse/sm90/params.cuh is made of."""
 
     blocks: int
     items: int

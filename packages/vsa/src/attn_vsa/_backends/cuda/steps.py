@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin import custom_op
-from attn_vsa._backends.cuda import kernels
-from attn_vsa._backends.cuda.sm90_scheduler import TILE
+from attn_vsa._backends.cuda import kernels, sm90_scheduler
 from attn_vsa._backends.layout import loadable
+from attn_vsa._ops import coarse, tiling
 from attn_vsa._ops.attend.args import AttendArgs
-from attn_vsa._ops.coarse import coarse_gradients
 from attn_vsa._ops.pool.args import PoolArgs
 from attn_vsa._ops.select.args import SelectArgs
 from attn_vsa._ops.select.reference import select_with
-from attn_vsa._ops.tiling import Blocks
 
 
 class _Tiles(NamedTuple):
@@ -26,12 +24,12 @@ class _Tiles(NamedTuple):
     """Of the blocks of q, k and v."""
 
 
-def _tiles(blocks: Blocks, device: torch.device) -> _Tiles:
+def _tiles(blocks: tiling.Blocks, device: torch.device) -> _Tiles:
     if blocks.q_lengths is not None and blocks.k_lengths is not None:
         return _Tiles(None, None, (blocks.q_lengths, blocks.k_lengths, blocks.k_lengths))
     lengths = torch.empty(blocks.counts()[0], dtype=torch.int32, device=device)
     table, video = (
-        lengths.new_empty(len(lengths) * blocks.size // TILE, 4),
+        lengths.new_empty(len(lengths) * blocks.size // sm90_scheduler.TILE, 4),
         (sum(blocks.prefix), *blocks.grid, *blocks.tile),
     )
     kernels.image_of(device).describe_tiles(table, video, blocks.size, lengths, blocks.prefix)
@@ -76,7 +74,7 @@ def _backward(args: AttendArgs, grad_out: Tensor, lse: Tensor, fine: Tensor) -> 
             (None, None) if args.gate is None else (loadable(args.gate), grad_gate),
         )
         statistics = kernels.row_statistics(grad_out, fine, lse, pattern, args.coarse, gates[0], gates[1], grad_coarse)
-        of_means = coarse_gradients(grad_coarse, args.coarse, means[0], means[1], means[2], args.scale)
+        of_means = coarse.coarse_gradients(grad_coarse, args.coarse, means[0], means[1], means[2], args.scale)
         by_block = tuple(x.div_(each.clamp(min=1)[:, None]) for x, each in zip(of_means, tiles.lengths, strict=True))
     kernels.differentiate(
         loadable(args.q),

@@ -7,8 +7,7 @@ from torch import Tensor
 from attn_core import BlockSparseArgs
 from attn_core.plugin import custom_op
 from attn_vsa._backends.layout import loadable
-from attn_vsa._backends.triton import tuning
-from attn_vsa._backends.triton.inversion import invert_lists
+from attn_vsa._backends.triton import inversion, tuning
 
 _LOG2_E = math.log2(math.e)
 
@@ -49,7 +48,7 @@ def backward(args: BlockSparseArgs, grad_out: Tensor, out: Tensor, lse: Tensor) 
     kernels.query_gradient[_grid(q, config["ROWS"])](
         *operands, out.contiguous(), lse.contiguous(), grad_q, *_lists(indices, counts), *common, **config
     )
-    readers, starts = invert_lists(indices, counts, k.shape[2], -(-k.shape[1] // block_size))
+    readers, starts = inversion.invert_lists(indices, counts, k.shape[2], -(-k.shape[1] // block_size))
     config = tuning.key_value_gradients(q, block_size)
     kernels.key_value_gradients[_grid(k, config["KEYS"])](
         *operands, grad_k, grad_v, readers, readers.shape[1], starts, *common, **config

@@ -1,10 +1,11 @@
 """Turns "the key blocks of each query block" into "the query blocks of each key block", on the device."""
 
 import torch
-from torch import Tensor
 
 
-def invert_lists(indices: Tensor, counts: Tensor | None, kv_heads: int, key_blocks: int) -> tuple[Tensor, Tensor]:
+def invert_lists(
+    indices: torch.Tensor, counts: torch.Tensor | None, kv_heads: int, key_blocks: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns `readers` and `starts`, both int32 with one row per batch and KV head.
 
     Key block n is listed by `readers[row, starts[row, n]:starts[row, n + 1]]`, in ascending order, so

@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from attn_core import block_sparse_attention
 from attn_core.plugin.softmax import full_precision
@@ -13,7 +12,7 @@ from attn_vsa._ops.pool.args import PoolArgs
 from attn_vsa._ops.pool.reference import means
 
 
-def _fine(args: AttendArgs) -> Tensor:
+def _fine(args: AttendArgs) -> torch.Tensor:
     q, blocks, (q_blocks, k_blocks) = args.q, args.blocks, args.blocks.counts()
     attend = partial(
         block_sparse_attention,
@@ -32,7 +31,7 @@ def _fine(args: AttendArgs) -> Tensor:
     return torch.cat([of_prefix, attend(q[:, blocks.prefix_blocks * blocks.size :], indices=args.indices)], dim=1)
 
 
-def forward(args: AttendArgs) -> tuple[Tensor]:
+def forward(args: AttendArgs) -> tuple[torch.Tensor]:
     blocks, tiling = args.blocks.padded(args.q.device)
     if tiling is not None:
         q, k, v, gate = (x if x is None else tiling.tile(x) for x in args[:4])

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attn_core.plugin import Description
-from attn_core.plugin.softmax import working_dtype
+from attn_core.plugin import Description, softmax
 from attn_vsa._ops.tiling import Blocks
 
 
@@ -24,4 +23,4 @@ class PoolArgs(NamedTuple):
         q_blocks, k_blocks = self.blocks.counts()
         inputs = ((self.q, q_blocks), (self.k, k_blocks), (self.v, k_blocks))
         shapes = [(0,) if x is None else (x.shape[0], x.shape[2], count, x.shape[3]) for x, count in inputs]
-        return tuple(self.q.new_empty(shape, dtype=working_dtype(self.q)) for shape in shapes)
+        return tuple(self.q.new_empty(shape, dtype=softmax.working_dtype(self.q)) for shape in shapes)

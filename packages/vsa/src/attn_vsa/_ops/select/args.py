@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import Description
 
@@ -14,9 +13,9 @@ class SelectArgs(NamedTuple):
     With `v_means` the second is the coarse output, [B, H, query blocks, D]; otherwise it is empty.
     """
 
-    q_means: Tensor
-    k_means: Tensor
-    v_means: Tensor | None
+    q_means: torch.Tensor
+    k_means: torch.Tensor
+    v_means: torch.Tensor | None
     prefix_blocks: int
     topk: int | None
     """None asks for no lists, which then have a width of 0."""
@@ -25,7 +24,7 @@ class SelectArgs(NamedTuple):
     def describe(self) -> Description:
         return Description("vsa_select", (self.q_means,))
 
-    def empty_results(self) -> tuple[Tensor, Tensor]:
+    def empty_results(self) -> tuple[torch.Tensor, torch.Tensor]:
         (batch, heads, blocks, _), width = (
             self.q_means.shape,
             0 if self.topk is None else self.prefix_blocks + self.topk,

@@ -9,7 +9,6 @@ from torch import Tensor
 from attn_core import BlockSparseArgs
 from attn_core.plugin import resolve
 from attn_vsa.compat.fastvideo_kernel import _conventions
-from attn_vsa.compat.fastvideo_kernel._conventions import checked
 from attn_vsa.compat.fastvideo_kernel.block_sparse_attn_sm100a import (
     block_sparse_attn_sm100a,
     implied_block_size,
@@ -36,11 +35,13 @@ def block_sparse_attn_backward_sm100a(
     variable_block_sizes: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dq, dk and dv, each [B, H, S, D]. Unless `o` and `lse` are as the forward returns them, it runs again."""
-    if checked("grad_o", grad_o, 4).shape != checked("q", q, 4).shape:
+    if _conventions.checked("grad_o", grad_o, 4).shape != _conventions.checked("q", q, 4).shape:
         raise ValueError(f"grad_o has shape {tuple(grad_o.shape)}; it takes q's, {tuple(q.shape)}")
     block_size = implied_block_size(k, variable_block_sizes)
     with torch.enable_grad():
-        leaves = [checked(name, x, 4).detach().requires_grad_() for name, x in zip("qkv", (q, k, v), strict=True)]
+        leaves = [
+            _conventions.checked(name, x, 4).detach().requires_grad_() for name, x in zip("qkv", (q, k, v), strict=True)
+        ]
         native = _conventions.native_fine_stage(
             leaves[0], leaves[1], leaves[2], q2k_idx, q2k_num, variable_block_sizes, block_size, heads_first=True
         )
@@ -69,6 +70,10 @@ def block_sparse_attn_backward_sm100a_from_k2q(
     variable_block_sizes: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The same from each key block's query blocks, as `invert_indices` gives them."""
-    q_blocks = checked("q", q, 4).shape[2] * len(variable_block_sizes) // max(1, checked("k", k, 4).shape[2])
+    q_blocks = (
+        _conventions.checked("q", q, 4).shape[2]
+        * len(variable_block_sizes)
+        // max(1, _conventions.checked("k", k, 4).shape[2])
+    )
     lists = invert_indices(k2q_idx, k2q_num, q_blocks)
     return block_sparse_attn_backward_sm100a(grad_o, q, k, v, o, lse, *lists, variable_block_sizes)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_vsa._attention import checked_tile, checked_triple
 from attn_vsa._ops.tiling import Tiling, Triple
@@ -45,14 +44,14 @@ def _metadata(grid: Sequence[int], tile: Sequence[int], device: torch.device | s
 
 def get_tile_partition_indices(
     dit_seq_shape: Sequence[int], tile_size: Sequence[int], device: torch.device | str
-) -> Tensor:
+) -> torch.Tensor:
     """The raster index of each token in unpadded tile order."""
     return _metadata(dit_seq_shape, tile_size, device)["tile_partition_indices"]
 
 
 def get_reverse_tile_partition_indices(
     dit_seq_shape: Sequence[int], tile_size: Sequence[int], device: torch.device | str
-) -> Tensor:
+) -> torch.Tensor:
     return _metadata(dit_seq_shape, tile_size, device)["reverse_tile_partition_indices"]
 
 
@@ -61,7 +60,7 @@ def construct_variable_block_sizes(
     num_tiles: Sequence[int],
     device: torch.device | str,
     tile_size: Sequence[int] = VSA_TILE_SIZE,
-) -> Tensor:
+) -> torch.Tensor:
     """The tokens in each tile, as int32."""
     metadata = _metadata(dit_seq_shape, tile_size, device)
     if checked_triple("num_tiles", num_tiles, 0) != metadata["num_tiles"]:
@@ -69,7 +68,7 @@ def construct_variable_block_sizes(
     return metadata["variable_block_sizes"]
 
 
-def get_non_pad_index(variable_block_sizes: Tensor, max_block_size: int) -> Tensor:
+def get_non_pad_index(variable_block_sizes: torch.Tensor, max_block_size: int) -> torch.Tensor:
     """The slots of the padded sequence that hold a token, ascending."""
     within = torch.arange(max_block_size, device=variable_block_sizes.device)
     return (within < variable_block_sizes[:, None]).flatten().nonzero().flatten()

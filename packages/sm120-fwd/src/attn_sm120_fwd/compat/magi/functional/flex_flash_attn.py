@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_core import masks
-from attn_core.plugin import checks
-from attn_core.plugin.stand_ins import UnimplementedError, beside, or_theirs
+from attn_core.plugin import checks, stand_ins
 from attn_sm120_fwd.compat import _repeatable
 
 __all__ = ["ffa_fa4_func", "flex_flash_attn_func"]
@@ -42,7 +41,7 @@ def _sink_logits(sink: Tensor, layout: str, q: Tensor) -> Tensor:
     return sink.float().logsumexp(-2)
 
 
-@beside(or_theirs)
+@stand_ins.beside(stand_ins.or_theirs)
 def flex_flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -79,7 +78,7 @@ def flex_flash_attn_func(
         if x.ndim != 3:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; it takes [tokens, heads, head_dim]")
     if return_max_logits:
-        raise UnimplementedError("return_max_logits is True; it takes only False here")
+        raise stand_ins.UnimplementedError("return_max_logits is True; it takes only False here")
     mask: masks.Slices | masks.BlockLists
     if index_attn_indices is not None and q_ranges is None and (q_block_size, k_block_size) == (1, 1):
         mask = _index_mask(index_attn_indices, q, k)
@@ -91,7 +90,7 @@ def flex_flash_attn_func(
     flattens_heads = index_attn_indices is not None and k.shape[1] > 1
     by_row = logits if sink_layout == "ssh" or flattens_heads else None
     if by_row is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, by_row)):
-        raise UnimplementedError(
+        raise stand_ins.UnimplementedError(
             f"sink_layout is {sink_layout!r}{' with indices for several KV heads' * flattens_heads}, which gives no "
             "gradients; call it under torch.no_grad()"
         )

@@ -9,7 +9,7 @@ from manual_inputs import PAGES
 
 import support_table
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_the_support_table_is_current():

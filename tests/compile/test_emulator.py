@@ -10,7 +10,7 @@ from attn_build.toolchain import system_nvcc
 from emulator import rewriter
 from emulator.forms import Timing
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 LOAD, WAIT = "tcgen05.ld.sync.aligned.32x32b.x2.b32 {%r1, %r2}, [%r3 + 8];", "tcgen05.wait::ld.sync.aligned;"
 
 

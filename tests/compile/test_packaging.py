@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from compiled import TARGETS_OF_THE_TEST_RELEASE
 from packaging.requirements import Requirement
 
 import release
@@ -23,7 +24,7 @@ PLUGINS = ("attn_sm120_fwd", "attn_sparse_mla_v4", "attn_vsa")
 def dist(checkout, run, tmp_path_factory):
     """A release built as on a machine with neither a CUDA toolkit nor the submodules."""
     out = tmp_path_factory.mktemp("dist")
-    archs = "9.0" if sys.platform == "linux" else "none"
+    archs = ";".join(TARGETS_OF_THE_TEST_RELEASE) if sys.platform == "linux" else "none"
     run(sys.executable, "tools/release.py", "--out", out, cwd=checkout, TORCH_CUDA_ARCH_LIST=archs, CUDA_HOME="wheels")
     return out
 
@@ -53,14 +54,18 @@ def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
 
 
 @linux_only
-@pytest.mark.parametrize("package", PLUGINS)
-def test_a_wheel_holds_the_listed_images_and_their_notices(dist, package):
+@pytest.mark.parametrize(
+    ("package", "targets"),
+    [("attn_sm120_fwd", ["sm_120"]), ("attn_sparse_mla_v4", ["sm_100a", "sm_120"]), ("attn_vsa", ["sm_100a"])],
+)
+def test_a_wheel_holds_the_listed_images_and_their_notices(dist, package, targets):
     (path,) = dist.glob(f"{package}-*-py3-none-linux_*.whl")
     with zipfile.ZipFile(path) as wheel:
-        assert [name for name in wheel.namelist() if name.endswith(".so")] == [f"{package}/_images/sm_90a.so"]
-        image = wheel.read(f"{package}/_images/sm_90a.so")
+        names = [f"{package}/_images/{target}.so" for target in targets]
+        assert sorted(name for name in wheel.namelist() if name.endswith(".so")) == names
+        image = wheel.read(names[-1])
         entry = json.loads(wheel.read(f"{package}/_images/manifest.json"))["images"][-1]
-        assert (entry["target"], entry["sha256"]) == ("sm_90a", hashlib.sha256(image).hexdigest())
+        assert (entry["target"], entry["sha256"]) == (targets[-1], hashlib.sha256(image).hexdigest())
         if package == "attn_sparse_mla_v4":
             assert b"DeepSeek" in wheel.read(f"{package}/_images/licenses/deep_gemm/LICENSE")
         assert b"BSD-3-Clause" in wheel.read(f"{package}/_images/licenses/cutlass/LICENSE.txt")
@@ -91,27 +96,32 @@ def test_a_list_without_a_tuned_target_gives_a_pure_wheel(checkout, run, tmp_pat
 
 CHOOSING_PROGRAM = """
 import torch
-from attn_core import _images, _resolution
+from attn_core._dispatch import images, resolution
 from attn_core._dispatch.declarations import Call
 from attn_core._dispatch.devices import Device
-hopper = Device("cuda", (9, 0))
-for op, dims in (("sparse_mla", (("d_qk", 512),)), ("fp8_linear", ())):
-    print(_resolution.explain_call(Call(op, hopper, torch.bfloat16, dims), None))
-print("has linear:", hasattr(_images.load("attn_sparse_mla_v4", hopper), "linear"))
+gpu = Device("cuda", (10, 0))
+for op, dims, pin in (("sparse_mla", (("d_qk", 512),), "mla.sm100"), ("fp8_linear", (), "v4.sm100")):
+    print(resolution.explain_call(Call(op, gpu, torch.bfloat16, dims), pin))
+print("has linear:", hasattr(images.load("attn_sparse_mla_v4", gpu), "linear"))
 """
 
 
 @linux_only
 def test_the_pipeline_can_be_left_out(checkout, dist, run, venv, tmp_path):
     command = sys.executable, "-m", "build", "-w", "-o", tmp_path, "packages/sparse-mla-v4"
-    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;9.0", ATTN_BUILD_PIPELINE="0")
+    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;10.0", CUDA_HOME="wheels", ATTN_BUILD_PIPELINE="0")
     assert "deepgemm" not in log
     venv.install("--no-index", "--find-links", dist, "attn-sparse-mla-v4")
     whole = venv.run("python", "-c", CHOOSING_PROGRAM)
     venv.install("--no-index", "--no-deps", "--force-reinstall", *tmp_path.glob("*.whl"))
     attention_only = venv.run("python", "-c", CHOOSING_PROGRAM)
-    assert all(text in whole for text in ("sparse_mla: mla.sm90", "fp8_linear: v4.sm90", "has linear: True"))
-    for text in ("sparse_mla: mla.sm90", "fp8_linear: reference", "built with ATTN_BUILD_PIPELINE=0", "linear: False"):
+    assert all(text in whole for text in ("sparse_mla: mla.sm100", "fp8_linear: v4.sm100", "has linear: True"))
+    for text in (
+        "sparse_mla: mla.sm100",
+        "v4.sm100 does not accept",
+        "built with ATTN_BUILD_PIPELINE=0",
+        "linear: False",
+    ):
         assert text in attention_only
     assert "ATTN_BUILD_PIPELINE is 'no'; it takes 1 or 0" in run(
         *command, cwd=checkout, status=1, ATTN_BUILD_PIPELINE="no"
@@ -152,9 +162,9 @@ imported = [name for name in ("triton", "tvm_ffi") if name in sys.modules]
 print(started, imported, "_images" in open("/proc/self/maps").read())
 """
 LOADING_PROGRAM = """
-from attn_core import _images
+from attn_core._dispatch import images
 from attn_core._dispatch.devices import Device
-vsa, mla = (_images.load(name, Device("cuda", (9, 0))) for name in ("attn_vsa", "attn_sparse_mla_v4"))
+vsa, mla = (images.load(name, Device("cuda", (10, 0))) for name in ("attn_vsa", "attn_sparse_mla_v4"))
 print(callable(vsa.forward) and callable(mla.attend))
 """
 
@@ -168,9 +178,9 @@ def test_installed_from_a_folder_of_wheels(dist, venv):
     assert venv.run("python", "-c", QUIET_PROGRAM, ATTN_AOT_ONLY="1").strip() == "[] [] False"
     assert venv.run("python", "-c", LOADING_PROGRAM).strip() == "True"
 
-    assert re.search(r"sm_90a +intact", venv.run("attn", "doctor"))
-    next(venv.folder.rglob("sm_90a.so")).write_bytes(b"damaged")
-    assert "sm_90a.so is corrupt" in venv.run("attn", "doctor", status=1)
+    assert re.search(r"sm_100a +intact", venv.run("attn", "doctor"))
+    next(venv.folder.rglob("sm_100a.so")).write_bytes(b"damaged")
+    assert "sm_100a.so is corrupt" in venv.run("attn", "doctor", status=1)
     assert "backend  reference" in venv.run("attn", "demo", "--grid", "4,8,8")
 
 
