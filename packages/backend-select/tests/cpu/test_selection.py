@@ -231,7 +231,7 @@ def calls(draw):
 
 
 def valid(call, assumed):
-    explanation = explain_call(call, None, assumed=libraries.assumed(registry().libraries, assumed))
+    explanation = explain_call(call, None, assumed=libraries.versions_of(registry().libraries, assumed))
     names = [each.name for each in explanation.candidates if each.supported]
     assert explanation.selected == names[0]
     return names

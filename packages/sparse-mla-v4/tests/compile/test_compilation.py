@@ -27,7 +27,7 @@ def test_triton_kernels(arch):
 
 
 def test_the_blackwell_image(tmp_path):
-    """A wrong architecture guard would leave an empty kernel. 10.3 has the same source, and only a release builds it."""
+    """A wrong architecture guard would leave an empty kernel. 10.3 has the same source as 10.0."""
     usage, functions = built_image(HERE.parent, tmp_path, "10.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     for name, count, product in [

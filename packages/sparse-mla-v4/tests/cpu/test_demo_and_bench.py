@@ -38,7 +38,7 @@ def test_both_sides_of_a_race_are_checked(requests, fused, monkeypatch):
 
 def test_the_layer_demo(attn):
     report = attn("demo", "v4", "--prefill", 300, "--requests", 2, "--context", 403)
-    assert re.search(r"stages +(\d+) calls on the CPU, \1 of them on the reference", report)
+    assert re.search(r"stages +(\d+) calls, \1 of them on the reference, on the CPU", report)
     assert "error    0.00%" in report
 
 

@@ -9,9 +9,9 @@ from emulated import is_emulated
 from attn_core import KVPool, Signals, sparse_mla
 from attn_sparse_mla_v4 import Quantized, V4Config, fp8_linear, quantize
 from attn_sparse_mla_v4._backends import schedule
+from attn_sparse_mla_v4._backends.cuda import gemm
 from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
 from attn_sparse_mla_v4._bench.products import Stems, WqbReady
-from attn_sparse_mla_v4._ops.gemm import api
 from attn_sparse_mla_v4._ops.quantized import by_block, widened
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("stages")]
@@ -37,8 +37,8 @@ def test_every_tile_gives_the_same_bits_every_time(form, monkeypatch):
     x, weight = quantize(normal(3001, 1536)), form(normal(4224, 1536))
     first, exact = fp8_linear(x, weight), widened(x.values, x.scales) @ widened(weight.values, weight.scales).T
     assert ((first - exact).norm(dim=1) < 2**-8 * exact.norm(dim=1)).all()
-    for tile in api._TILES:
-        monkeypatch.setattr(api, "best_tile", lambda *_, tile=tile: tile)
+    for tile in gemm._TILES:
+        monkeypatch.setattr(gemm, "best_tile", lambda *_, tile=tile: tile)
         for sms in [None, 37] * (1 if is_emulated() else 10):
             assert torch.equal(fp8_linear(x, weight, out=torch.full_like(first, torch.nan), max_sms=sms), first)
 

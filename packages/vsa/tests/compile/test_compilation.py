@@ -38,7 +38,7 @@ def test_other_lists_and_lengths_reuse_the_triton_kernels():
 
 
 def test_the_blackwell_image(tmp_path):
-    """A wrong architecture guard would leave an empty kernel. 10.3 has the same source, and only a release builds it."""
+    """A wrong architecture guard would leave an empty kernel. 10.3 has the same source as 10.0."""
     usage, functions = built_image(HERE.parent, tmp_path, "10.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     for name in ("forward", "gradients.*QuerySchedule", "gradients.*KeySchedule"):

@@ -115,5 +115,7 @@ def test_workloads_are_what_their_labels_say():
     lists = [set(each) for each in workload.indices[0, 0].tolist()]
     assert {len(each) for each in lists} == {8}
     assert {len(one & other) for one, other in pairwise(lists)} == {4}
-    assert workload.flops == 4 * 128 * 64**2 * (2 * 40 * 8)
+    sizes = workload.block_lengths.tolist()
+    cells = [sizes[i] * sizes[j] for head in workload.indices[0].tolist() for i, row in enumerate(head) for j in row]
+    assert workload.flops == 4 * 128 * sum(cells) < 4 * 128 * 64**2 * len(cells)
     assert workload.error(workload.run(None).flip(2)) > 1

@@ -21,9 +21,6 @@ class Packing(NamedTuple):
     most_keys: int
 
 
-Window = tuple[int, int]
-
-
 class Piece(NamedTuple):
     """One call of a library's kernel. It returns out and, if asked, an lse of [.., H, S]."""
 
@@ -32,7 +29,8 @@ class Piece(NamedTuple):
     v: Tensor
     slopes: Tensor | None
     packing: Packing | None
-    window: Window
+    window: tuple[int, int]
+    causal: bool
     with_lse: bool
 
 
@@ -63,14 +61,13 @@ def attend(
 ) -> Results:
     """Unless the kernel `takes_pair` of unlike widths, both are padded to the larger, and then to the `multiple`."""
     q, k, v, sequences, sink, slopes = args.q, args.k, args.v, args.sequences, args.sink, args.alibi_slopes
-    causal, (left, right) = args.causal, args.band
+    (left, right), causal = args.band, args.band[1] == 0
     (_, queries, _, width), keys, value_width = q.shape, k.shape[1], v.shape[3]
     widths = (width, width, value_width) if takes_pair else (max(width, value_width),) * 3
     q, k, v = (
         x if size == x.shape[3] and not size % multiple else pad(x, (0, size + -size % multiple - x.shape[3]))
         for x, size in zip((q, k, v), widths, strict=True)
     )
-    causal = right == 0
     left = min(left, 2**30)
     window = (-1, -1) if causal and left < 0 else (left, min(right, 2**30))
 
@@ -92,8 +89,10 @@ def attend(
             steps = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
             own = Packing(steps * queries, steps * keys, queries, queries)
         if own is None:
-            return kernel(Piece(q, k, v, slopes, None, window, needs_lse))
-        out, lse = kernel(Piece(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), slopes, own, window, needs_lse))
+            return kernel(Piece(q, k, v, slopes, None, window, causal, needs_lse))
+        out, lse = kernel(
+            Piece(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), slopes, own, window, causal, needs_lse)
+        )
         return out.unflatten(0, q.shape[:2]), None if lse is None else lse.unflatten(1, q.shape[:2]).transpose(0, 1)
 
     out, lse = in_pieces(piece, q, k, v, slopes)

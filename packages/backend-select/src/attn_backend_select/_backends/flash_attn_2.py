@@ -14,8 +14,8 @@ _packed = original("flash_attn.flash_attn_interface", "flash_attn_varlen_func")
 
 def forward(args: AttentionArgs) -> _layout.Results:
     def kernel(piece: _flash_family.Piece) -> _layout.Results:
-        q, k, v, slopes, packing, window, with_lse = piece
-        options: dict[str, Any] = {"dropout_p": args.dropout, "softmax_scale": args.scale, "causal": args.causal}
+        q, k, v, slopes, packing, window, causal, with_lse = piece
+        options: dict[str, Any] = {"dropout_p": args.dropout, "softmax_scale": args.scale, "causal": causal}
         # Only those in use, since older releases lack some.
         if max(window) >= 0:
             options["window_size"] = window

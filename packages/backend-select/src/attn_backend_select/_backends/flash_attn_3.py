@@ -50,7 +50,7 @@ def left_out(call: Call) -> Iterator[str]:
 
 def forward(args: AttentionArgs) -> _layout.Results:
     def kernel(piece: _flash_family.Piece) -> _layout.Results:
-        q, k, v, _, packing, window, with_lse = piece
+        q, k, v, _, packing, window, causal, with_lse = piece
         is_training = q.requires_grad or k.requires_grad or v.requires_grad
         # With 0 splits it cuts the keys of a few queries among the SMs, but cannot be traced.
         splits = 1 if is_training or torch.compiler.is_compiling() or "SPLIT" in _LEFT_OUT else 0
@@ -60,7 +60,7 @@ def forward(args: AttentionArgs) -> _layout.Results:
             v,
             *(packing or ()),
             softmax_scale=args.scale,
-            causal=args.causal,
+            causal=causal,
             window_size=window,
             softcap=args.softcap or 0.0,
             num_splits=splits,

@@ -12,7 +12,7 @@ _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 
 def forward(args: AttentionArgs) -> _layout.Results:
     def kernel(piece: _flash_family.Piece) -> _layout.Results:
-        q, k, v, _, packing, window, with_lse = piece
+        q, k, v, _, packing, window, causal, with_lse = piece
         # To FlashAttention-4, a side of -1 is a bound like any other.
         sides = tuple(None if side < 0 else side for side in window)
         out, lse = (_dense if packing is None else _packed)(
@@ -21,7 +21,7 @@ def forward(args: AttentionArgs) -> _layout.Results:
             v,
             **dict(zip(_PACKING, packing or (), strict=False)),
             softmax_scale=args.scale,
-            causal=args.causal,
+            causal=causal,
             window_size=sides,
             softcap=args.softcap or 0.0,
             deterministic=torch.are_deterministic_algorithms_enabled(),

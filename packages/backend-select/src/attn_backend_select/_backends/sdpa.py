@@ -24,7 +24,7 @@ _BIAS_ALIGNMENT, _CUDNN_TILE = 16, 128
 
 def flash(args: AttentionArgs) -> Results:
     def kernel(piece: Piece) -> Results:
-        q, k, v, _, packing, window, with_lse = piece
+        q, k, v, _, packing, window, causal, with_lse = piece
         # Unlike SDPA's, this op's causal is bottom-right.
         out, lse, *_ = _aten._flash_attention_forward(
             q,
@@ -32,7 +32,7 @@ def flash(args: AttentionArgs) -> Results:
             v,
             *(packing or (None, None, q.shape[1], k.shape[1])),
             args.dropout,
-            args.causal,
+            causal,
             False,
             scale=args.scale,
             window_size_left=window[0],
