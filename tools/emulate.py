@@ -1,4 +1,4 @@
-"""Makes code for sm_100a or sm_103a run on Hopper. See docs/emulator.md.
+"""Makes code for sm_100a or sm_103a run on Hopper. See docs/internals/emulator.md.
 
 emulate.py [options] kernel.ptx hopper.ptx     rewrite a PTX file
 emulate.py [options] kernel.ptx hopper.cubin   and assemble it

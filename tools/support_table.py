@@ -1,4 +1,4 @@
-"""Rewrites the README's support table from the installed packages' declarations: python tools/support_table.py"""
+"""Rewrites the support table from the installed packages' declarations: python tools/support_table.py"""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from attn_core._dispatch.declarations import REFERENCE, Evidence, Implementation
 from attn_core._dispatch.discovery import registry
 from attn_core._dispatch.errors import short_name
 
-README = Path(__file__).resolve().parent.parent / "README.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/support.md"
 _SECTION = re.compile(r"(?<=<!-- support table -->\n).*?(?=<!-- end of support table -->)", re.DOTALL)
 
 
@@ -45,4 +45,4 @@ def with_current_table(text: str) -> str:
 
 
 if __name__ == "__main__":
-    README.write_text(with_current_table(README.read_text()))
+    PAGE.write_text(with_current_table(PAGE.read_text()))

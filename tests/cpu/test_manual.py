@@ -9,8 +9,8 @@ from compiled import with_helpers
 from manual_inputs import PAGES, ROOT, blocks
 
 WITH_PYTHON = [page for page in PAGES if blocks(page, "python")]
-ONLY_ON_A_GPU = ("docs/layer.md", "docs/stages.md")
-NEEDS = {"docs/diffusers.md": "diffusers", "docs/masks.md": "transformers", "docs/transformers.md": "transformers"}
+ONLY_ON_A_GPU = ("docs/guide/layer.md", "docs/guide/stages.md")
+NEEDS = {"docs/integrations/diffusers.md": "diffusers", "docs/integrations/transformers.md": "transformers"}
 COMMANDS = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines() if line]
 # Those that take long, or another machine, and what runs them instead.
 RUN_ELSEWHERE = {
@@ -21,7 +21,7 @@ RUN_ELSEWHERE = {
     "torchrun": "packages/vsa/tests/cpu/test_distributed.py",
     **dict.fromkeys(
         ("attn verify vsa.sm100", "attn verify mla.sm100", "attn bench vsa-blackwell", "attn bench mla-"),
-        "their cases and a small race, in each package's test_gpu_emulated.py",
+        "their cases and a small race, in each package's gpu/test_emulated.py",
     ),
 }
 

@@ -13,9 +13,9 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_the_support_table_is_current():
-    readme = (ROOT / "README.md").read_text()
-    assert "`vsa.sm90`" in readme
-    assert support_table.with_current_table(readme) == readme, "run tools/support_table.py"
+    page = support_table.PAGE.read_text()
+    assert "`vsa.sm90`" in page
+    assert support_table.with_current_table(page) == page, "run tools/support_table.py"
 
 
 def test_the_manual_shows_the_whole_example_plugin_in_under_40_lines():
@@ -23,7 +23,7 @@ def test_the_manual_shows_the_whole_example_plugin_in_under_40_lines():
         (ROOT / "docs/example-plugin" / name).read_text()
         for name in ("pyproject.toml", "attn_example.py", "test_example.py")
     ]
-    manual = (ROOT / "docs/plugins.md").read_text()
+    manual = (ROOT / "docs/guide/plugins.md").read_text()
     assert all(text in manual for text in files)
     assert sum(text.count("\n") for text in files) < 40
 
@@ -48,7 +48,7 @@ def test_the_workflow_has_a_job_per_package():
 def test_the_release_workflow_lists_the_architectures_of_the_manual():
     workflow = (ROOT / ".github/workflows/release.yml").read_text()
     (listed,) = re.findall(r'TORCH_CUDA_ARCH_LIST: "(.*)"', workflow)
-    assert f'TORCH_CUDA_ARCH_LIST="{listed}"' in (ROOT / "docs/building.md").read_text()
+    assert f'TORCH_CUDA_ARCH_LIST="{listed}"' in (ROOT / "docs/internals/releases.md").read_text()
     assert re.findall(r"machine: (\w+)", workflow) == ["x86_64", "aarch64"]
 
 

@@ -20,7 +20,7 @@ def built(name):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the emulator needs a Hopper GPU")
     if not (FOLDER / name).exists():
-        pytest.skip(f"{name} is not built; see docs/emulator.md")
+        pytest.skip(f"{name} is not built; see docs/internals/emulator.md")
     return FOLDER / name
 
 

@@ -16,7 +16,7 @@ from attn_sparse_mla_v4._ops.quantized import by_block
 ROOT, DEVICE = Path(__file__).resolve().parents[2], torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PAGES = sorted(
     str(page.relative_to(ROOT))
-    for pattern in ("README.md", "docs/*.md", "packages/*/README.md")
+    for pattern in ("*.md", "docs/**/*.md", "packages/*/README.md")
     for page in ROOT.glob(pattern)
 )
 
@@ -33,39 +33,29 @@ def integers(below, *shape):
     return torch.randint(below, shape, dtype=torch.int32, device=DEVICE)
 
 
-def filled_cache(layout, channels, pages=16):
-    cache = v4.allocate_cache(pages, 64, layout, device=DEVICE)
-    v4.write_cache(cache, torch.arange(64 * pages, device=DEVICE), normal(64 * pages, channels))
-    return cache
-
-
 def is_close(got, exact):
     return (got.float() - exact.float()).norm() < 1e-2 * exact.float().norm()
 
 
 # Each yields the names that the examples use, gets all names back as attributes, and yields whether they are right.
 def sparse_mla_page():
-    x = yield {
-        "q": normal(4, 64, 512),
-        "sink": normal(64).float(),
-        "lengths": integers(512, 4),
-        "window_cache": filled_cache("v4", 512),
-        "window_slots": integers(1024, 4, 128),
-        "entry_cache": filled_cache("v4", 512),
-        "selected_slots": integers(1024, 4, 512),
-        "flags": integers(1, 1) + 1,
-        "status": integers(1, 1),
-        "done": integers(1, 8),
-    }
+    x = yield {}
     yield is_close(x.out, sparse_mla(x.q.float(), x.window, backend="reference")) and not x.flags.any()
 
 
 def indexer_page():
-    q, weights, _ = v4.index_queries(normal(2, 64, 128), normal(2, 64))
-    table = torch.arange(32, dtype=torch.int32, device=DEVICE).view(2, 16)
-    cache, lengths = filled_cache("index-fp8", 128, 32), integers(400, 2) + 600
-    x = yield {"q": q, "weights": weights, "index_cache": cache, "block_table": table, "lengths": lengths}
+    x = yield {}
     yield torch.equal(x.chosen.long(), x.logits.topk(512).indices.sort().values)
+
+
+def video_page():
+    x = yield {}
+    yield is_close(x.out[:, :64], attention(x.q[:, :64], x.k[:, :64], x.v[:, :64]))
+
+
+def backends_page():
+    x = yield {}
+    yield is_close(x.out, attention(x.q, x.k, x.v, causal=True))
 
 
 def stages_page():
@@ -82,7 +72,7 @@ def stages_page():
         "flags": integers(1, 4),
         "status": integers(1, 1),
     }
-    yield is_close(x.out, expected) and not x.status.any()
+    yield is_close(x.out, expected) and not x.status.any() and x.projected.shape == (16, 256)
 
 
 def layer_page():
@@ -96,27 +86,22 @@ def layer_page():
 
 
 def masks_page():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
-    (stock := LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))).save_pretrained("llama")
-    offsets, (q, k, v), ids = (
-        torch.tensor([0, 100, 300], device=DEVICE),
-        normal(3, 1, 300, 4, 64),
-        torch.arange(9)[None],
-    )
-    x = yield {"offsets": offsets, "q": q, "k": k, "v": v, "name": "llama"}
-    exact = attention(q.float(), k.float(), v.float(), mask=masks.documents(offsets), softcap=30.0, backend="reference")
-    yield is_close(x.out, exact) and is_close(x.model(ids).logits, stock(ids).logits)
+    x = yield {}
+    q, k, v = (each.float() for each in (x.q, x.k, x.v))
+    yield is_close(x.out, attention(q, k, v, mask=masks.documents(x.offsets), softcap=30.0, backend="reference"))
 
 
 def transformers_page():
+    from transformers import LlamaConfig, LlamaForCausalLM
     from v4_models import small_model
 
-    model, inputs = small_model(), {"input_ids": torch.arange(3, 23)[None], "max_new_tokens": 4, "pad_token_id": 0}
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    (stock := LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))).save_pretrained("llama")
+    model, ids = small_model(), torch.arange(3, 23)[None]
+    inputs = {"input_ids": ids, "max_new_tokens": 4, "pad_token_id": 0}
     expected = model.generate(**inputs)
-    yield {"model": model, "inputs": inputs}
-    yield torch.equal(model.generate(**inputs), expected)
+    x = yield {"model": model, "inputs": inputs, "name": "llama"}
+    yield torch.equal(model.generate(**inputs), expected) and is_close(x.llama(ids).logits, stock(ids).logits)
 
 
 def diffusers_page():
@@ -138,14 +123,15 @@ def fastvideo_page():
     yield __import__("fastvideo_kernel").video_sparse_attn.__module__.startswith("attn_vsa")
 
 
-def selection_page():
+def transformer_engine_page():
     x = yield {}
     yield x.use_flash and str(x.version) == "2.8.3"
 
 
 def plugins_page():
     x, (q, k, v) = (yield {}), normal(3, 1, 20, 2, 64)
-    yield is_close(x.forward(AttentionArgs(q, k, v, 0.125))[0], attention(q, k, v, backend="reference"))
+    is_scaled = torch.equal(x.reference(x.ScaleArgs(q, 2.0)), 2 * q)
+    yield is_scaled and is_close(x.forward(AttentionArgs(q, k, v, 0.125))[0], attention(q, k, v, backend="reference"))
 
 
 def readme_page():
@@ -156,9 +142,10 @@ def readme_page():
 if __name__ == "__main__":
     for page in sys.argv[1:]:
         torch.manual_seed(0)
+        torch.set_default_device(None)
         inputs = globals()[f"{Path(page).stem.lower().replace('-', '_')}_page"]()
         names = next(inputs)
-        # The last block of plugins.md is a test, which needs the plugin installed, as in test_packaging.py.
-        for block in blocks(page, "python")[: -1 if page.endswith("plugins.md") else None]:
-            exec(compile(block, page, "exec"), names)
+        for block in blocks(page, "python"):
+            if "conformance_test(" not in block:  # that needs the plugin installed, as in test_packaging.py
+                exec(compile(block, page, "exec"), names)
         print(page, "is right:", bool(inputs.send(SimpleNamespace(**names))))

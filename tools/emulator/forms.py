@@ -197,4 +197,4 @@ def replacement(opcode: str, operands: str, timing: Timing) -> Replacement:
         if re.fullmatch(form, opcode):
             write(result := Replacement(opcode, split(operands), timing))
             return result
-    raise ValueError(f"{opcode} is not emulated; docs/emulator.md lists the forms that are")
+    raise ValueError(f"{opcode} is not emulated; docs/internals/emulator.md lists the forms that are")

@@ -1,4 +1,4 @@
-"""The conformance cases as a pytest test. See docs/plugins.md."""
+"""The conformance cases as a pytest test. See docs/guide/plugins.md."""
 
 from collections.abc import Callable
 

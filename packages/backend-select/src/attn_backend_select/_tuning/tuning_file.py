@@ -1,4 +1,4 @@
-"""The file of `attn tune`. docs/selection.md gives its format."""
+"""The file of `attn tune`. docs/guide/backends.md gives its format."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-// Where a cache keeps a row, and how. docs/sparse-mla.md draws the layouts.
+// Where a cache keeps a row, and how. docs/guide/sparse-mla.md draws the layouts.
 #pragma once
 
 #include "common/codes.cuh"

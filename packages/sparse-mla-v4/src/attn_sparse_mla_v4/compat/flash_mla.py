@@ -1,4 +1,4 @@
-"""The sparse functions of FlashMLA, with its own conventions. See docs/sparse-mla.md."""
+"""The sparse functions of FlashMLA, with its own conventions. See docs/integrations/flashmla.md."""
 
 import math
 from dataclasses import dataclass

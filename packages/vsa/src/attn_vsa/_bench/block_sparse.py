@@ -1,4 +1,4 @@
-"""Suites for `block_sparse_attention`. docs/benchmarks.md gives the method."""
+"""Suites for `block_sparse_attention`. docs/benchmarks/vsa.md gives the method."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

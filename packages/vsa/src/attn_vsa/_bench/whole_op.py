@@ -1,4 +1,4 @@
-"""Suites for `video_sparse_attention`, raster order in and out. docs/benchmarks.md gives the method."""
+"""Suites for `video_sparse_attention`, raster order in and out. docs/benchmarks/vsa.md gives the method."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""VSA for diffusers' Wan transformer. See docs/diffusers.md."""
+"""VSA for diffusers' Wan transformer. See docs/integrations/diffusers.md."""
 
 from collections.abc import Sequence
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""The Video Sparse Attention part of `fastvideo_kernel` 0.3. See docs/fastvideo.md."""
+"""The Video Sparse Attention part of `fastvideo_kernel` 0.3. See docs/integrations/fastvideo.md."""
 
 from attn_vsa._stand_ins import FASTVIDEO_KERNEL
 from attn_vsa.compat.fastvideo_kernel.block_sparse_attn import block_sparse_attn, block_sparse_attn_from_indices
