@@ -18,6 +18,7 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            filters: ["!^_"]
             show_if_no_docstring: true
             separate_signature: true
             show_signature_annotations: true

@@ -8,7 +8,7 @@
 
 namespace attn {
 
-inline constexpr uint32_t kBarrierleWarp = 0xffffffffu;
+inline constexpr uint32_t kWholeWarp = 0xffffffffu;
 
 __device__ inline int lane_id() { return threadIdx.x % 32; }
 
@@ -22,21 +22,21 @@ __device__ inline uint32_t fresh_thread() {
 // Tells the compiler that all lanes hold the same value, so that it can live in a uniform register.
 template <class T>
 __device__ T uniform(T value) {
-  return __shfl_sync(kBarrierleWarp, value, 0);
+  return __shfl_sync(kWholeWarp, value, 0);
 }
 
 // For a condition that is the same in all lanes. The compiler then knows that the warp stays together.
-__device__ inline bool all_agree(bool condition) { return __all_sync(kBarrierleWarp, condition); }
+__device__ inline bool all_agree(bool condition) { return __all_sync(kWholeWarp, condition); }
 
 // Four neighbouring lanes, a quad, share one row of a tensor-core accumulator.
 __device__ inline float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kBarrierleWarp, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kBarrierleWarp, x, 2));
+  x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 2));
 }
 
 __device__ inline float quad_sum(float x) {
-  x += __shfl_xor_sync(kBarrierleWarp, x, 1);
-  return x + __shfl_xor_sync(kBarrierleWarp, x, 2);
+  x += __shfl_xor_sync(kWholeWarp, x, 1);
+  return x + __shfl_xor_sync(kWholeWarp, x, 2);
 }
 
 // Word j of the quad's lane i becomes word i of its lane j.
@@ -48,7 +48,7 @@ __device__ inline void quad_transpose(uint32_t (&words)[4]) {
     for (int low = 0; low < 4; ++low) {
       if (low & distance) continue;
       const int high = low | distance;
-      const uint32_t received = __shfl_xor_sync(kBarrierleWarp, upper ? words[low] : words[high], distance);
+      const uint32_t received = __shfl_xor_sync(kWholeWarp, upper ? words[low] : words[high], distance);
       words[low] = upper ? received : words[low];
       words[high] = upper ? words[high] : received;
     }

@@ -13,7 +13,7 @@ inline constexpr float kCacheFloor = 1e-4f;
 template <int kLanes>
 __device__ float row_sum(float x) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kBarrierleWarp, x, distance);
+  for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kWholeWarp, x, distance);
   return x;
 }
 
@@ -100,7 +100,7 @@ struct Piece {
     for (int distance = 1; distance < kIndexDim / kPiece; distance *= 2) {
       const float sign = lane_id() & distance ? -1 : 1;
 #pragma unroll
-      for (float& each : x) each = fmaf(sign, each, __shfl_xor_sync(kBarrierleWarp, each, distance));
+      for (float& each : x) each = fmaf(sign, each, __shfl_xor_sync(kWholeWarp, each, distance));
     }
 #pragma unroll
     for (float& each : x) each *= 0.08838834764831845f;
@@ -118,7 +118,7 @@ struct Piece {
     for (float each : x) top = larger(top, fabsf(each));
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2)
-      top = larger(top, __shfl_xor_sync(kBarrierleWarp, top, distance));
+      top = larger(top, __shfl_xor_sync(kWholeWarp, top, distance));
     return __float_as_uint(top);
   }
 };

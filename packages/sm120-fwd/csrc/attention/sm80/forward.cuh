@@ -37,7 +37,7 @@ class Warp {
         item.sequence * p_.q.batch_stride + (item.first_query + query) * p_.q.token_stride + head * p_.q.head_stride;
     const int64_t mine = query < item.queries ? offset : -1;
     for_each_chunk([&](uint4* chunk, int row, int channel) {
-      const int64_t start = __shfl_sync(kBarrierleWarp, mine, row);
+      const int64_t start = __shfl_sync(kWholeWarp, mine, row);
       const bool exists = start >= 0 && channel < p_.results.dim;
       copy_async<16>(chunk, p_.q.data + (exists ? start + channel : 0), exists);
     });
@@ -94,7 +94,7 @@ class Warp {
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles * Shape::kWords; ++i) {
       const int row = i / Shape::kWords, word = i % Shape::kWords;
-      mine[row][word] = __shfl_sync(kBarrierleWarp, visible[word], 8 * row + lane_id() / 4) >> lane_id() % 4 * 2;
+      mine[row][word] = __shfl_sync(kWholeWarp, visible[word], 8 * row + lane_id() / 4) >> lane_id() % 4 * 2;
     }
     for_each(scores,
              [&](float& x, int row, int column) { x = mine[row][column / 32] >> column % 32 & 1 ? x : -kInfinity; });
@@ -140,7 +140,7 @@ class Warp {
     const auto [query, head] = place_of(item_, lane_id() % Shape::kWarpRows);
     const int token = (p_.q_offsets ? 0 : item_.sequence * p_.queries) + item_.first_query + query;
     const int mine = query < item_.written ? (token * results.heads + head) * results.splits + item_.split : -1;
-    const uint32_t are_used = __ballot_sync(kBarrierleWarp, query < item_.queries);
+    const uint32_t are_used = __ballot_sync(kWholeWarp, query < item_.queries);
     const float my_sink = results.sink && !is_split ? results.sink[head] * kLog2e : -kInfinity;
     float* lse = is_split ? results.partial_lse : results.lse;
 
@@ -150,9 +150,9 @@ class Warp {
 #pragma unroll
     for (int row = 0; row < 2 * kRowTiles; ++row) {
       const int lane = 8 * row + lane_id() / 4;
-      const float total = quad_sum(softmax_[row].sum), sink = __shfl_sync(kBarrierleWarp, my_sink, lane);
+      const float total = quad_sum(softmax_[row].sum), sink = __shfl_sync(kWholeWarp, my_sink, lane);
       const Ending ending(softmax_[row].offset, are_used >> lane & 1 ? total : 0, sink);
-      multipliers[row] = ending.multiplier, places[row] = __shfl_sync(kBarrierleWarp, mine, lane);
+      multipliers[row] = ending.multiplier, places[row] = __shfl_sync(kWholeWarp, mine, lane);
       if (lse && places[row] >= 0 && lane_id() % 4 == 0) lse[places[row]] = ending.lse * (is_split ? 1 : 1 / kLog2e);
     }
     for_each(out_, [&](float& x, int row, int) { x *= multipliers[row]; });
@@ -176,7 +176,7 @@ class Warp {
     });
     __syncwarp();
     for_each_chunk([&](const uint4* chunk, int row, int channel) {
-      const int64_t place = __shfl_sync(kBarrierleWarp, mine, row);
+      const int64_t place = __shfl_sync(kWholeWarp, mine, row);
       if (place >= 0 && channel < results.dim)
         *reinterpret_cast<uint4*>(results.out + place * results.dim + channel) = *chunk;
     });
@@ -221,7 +221,7 @@ class Warp {
     bool mine = false;
 #pragma unroll
     for (int row = 0; row < 2 * kRowTiles; ++row) mine |= softmax_[row].is_outgrown_by(__fmul_rn(tops[row], scale));
-    return __any_sync(kBarrierleWarp, mine);
+    return __any_sync(kWholeWarp, mine);
   }
 
   __device__ void rescale(const float (&tops)[2 * kRowTiles], float scale) {
@@ -237,7 +237,7 @@ class Warp {
   const Item& item_;
   Memory<Shape>& shared_;
   // A reduction leaves it in a uniform register, so that Q shares its addresses with V.
-  const int first_tile_ = __reduce_max_sync(kBarrierleWarp, threadIdx.x / 32) * kRowTiles;
+  const int first_tile_ = __reduce_max_sync(kWholeWarp, threadIdx.x / 32) * kRowTiles;
   uint32_t held_[kHeldOrOne][kRowTiles][4];
   float out_[kRowTiles][Shape::kDim / 2] = {};
   SoftmaxRow softmax_[2 * kRowTiles];
@@ -270,7 +270,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
   while (keys.exists(tile)) {
     // Most tiles lie in runs that need no mask and no check, and take a loop without branches.
 #pragma unroll 1
-    for (const int last = __reduce_max_sync(kBarrierleWarp, keys.end_of_run(p, tile)) - 1; tile.number < last;
+    for (const int last = __reduce_max_sync(kWholeWarp, keys.end_of_run(p, tile)) - 1; tile.number < last;
          ++tile.number) {
       keys.load_whole_v(p, tile.number, shared.v);
       typename Warp<T, Shape>::Scores scores = {};

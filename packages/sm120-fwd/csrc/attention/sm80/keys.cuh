@@ -66,7 +66,7 @@ class Keys {
 #pragma unroll
     for (uint32_t& word : words) word = p.mask.kind == Mask::kNone ? ~0u : 0;
     if (p.mask.kind == Mask::kSlices) {
-      const Span queries{__shfl_sync(kBarrierleWarp, query, 0), __shfl_sync(kBarrierleWarp, query, 31)};
+      const Span queries{__shfl_sync(kWholeWarp, query, 0), __shfl_sync(kWholeWarp, query, 31)};
       p.mask.for_each_slice(queries, {first, first + kKeys - 1}, [&](const Slice& slice) {
         if (query < slice.q0 || query >= slice.q1) return;
 #pragma unroll
@@ -80,7 +80,7 @@ class Keys {
       if (p.mask.kind != Mask::kNone && p.mask.kind != Mask::kSlices)
         words[i] = p.mask.bits(item.sequence, item.unit, query, key);
       words[i] &= range_bits(low(p, query), high(p, query), key);
-      if (p.page_table) words[i] &= __ballot_sync(kBarrierleWarp, find(p, key + lane_id()).x >= 0);
+      if (p.page_table) words[i] &= __ballot_sync(kWholeWarp, find(p, key + lane_id()).x >= 0);
     }
   }
 
@@ -100,7 +100,7 @@ class Keys {
         const int word = number / 32 + lane_id();
         const uint2 mine = words_[min(word, p.plan.count - 1)];
         const uint32_t left = mine.x & ~0u << (lane_id() ? 0 : number % 32), bit = (__ffs(left) - 1) % 32u;
-        found = __reduce_min_sync(kBarrierleWarp, left ? (32 * word + bit) * 2 + (mine.y >> bit & 1) : INT32_MAX);
+        found = __reduce_min_sync(kWholeWarp, left ? (32 * word + bit) * 2 + (mine.y >> bit & 1) : INT32_MAX);
         number = (number / 32 + 32) * 32;
       } while (all_agree((found == INT32_MAX) & (number < end_)));
     }

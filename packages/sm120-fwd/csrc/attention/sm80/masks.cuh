@@ -22,7 +22,7 @@ struct Slice {
   __device__ int high(int query) const { return type & 1 ? min(k1, int(uint32_t(k1) + query + 1 - q1)) : k1; }
 
   __device__ Slice of_lane(int lane) const {
-    const auto take = [&](int x) { return __shfl_sync(kBarrierleWarp, x, lane); };
+    const auto take = [&](int x) { return __shfl_sync(kWholeWarp, x, lane); };
     return {take(q0), take(q1), take(k0), take(k1), take(type)};
   }
 };
@@ -71,7 +71,7 @@ struct Mask {
       const bool reaches = first + lane_id() < rows && uint32_t(mine.type) < 4 && mine.q0 <= queries.last &&
                            mine.q1 > queries.first && mine.k0 <= keys.last && mine.k1 > keys.first;
 #pragma unroll 1
-      for (uint32_t left = __ballot_sync(kBarrierleWarp, reaches); left; left &= left - 1)
+      for (uint32_t left = __ballot_sync(kWholeWarp, reaches); left; left &= left - 1)
         visit(mine.of_lane(__ffs(left) - 1));
     }
   }

@@ -40,8 +40,7 @@ __global__ void __launch_bounds__(kThreads) attention_plan(const __grid_constant
       }
     }
   }
-  const uint32_t any = __ballot_sync(kBarrierleWarp, sees_any && first < end),
-                 all = __ballot_sync(kBarrierleWarp, sees_all);
+  const uint32_t any = __ballot_sync(kWholeWarp, sees_any && first < end), all = __ballot_sync(kWholeWarp, sees_all);
   if (lane_id() == 0) p.plan.of_tile(batch, head, tile)[word] = {any, any & all};
 }
 

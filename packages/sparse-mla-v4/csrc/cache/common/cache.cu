@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) v4_insert_rows(const __grid_constant
   take_turn();
   const int64_t number = thread_number() / kLanes, row = min(number, p.count - 1);
   const Place place = p.cache.at(number == row ? p.slots[row] : -1);
-  if (!__any_sync(kBarrierleWarp, place.data != nullptr)) return;
+  if (!__any_sync(kWholeWarp, place.data != nullptr)) return;
   Piece piece = Piece::load(p.rows.at(row) + lane_id() % kLanes * kPiece);
   p.transform.template apply<kLanes>(piece, p.transform.rotation.of(row));
   p.cache.template store<kLanes>(piece, place);

@@ -166,8 +166,7 @@ struct Compressor {
       const int back = first + lane_id(), other = max(token - back, 0);
       const bool follows = (back <= token) & (rows.positions[other] == rows.positions[token] - back) &
                            (sequences[other] == sequences[token]);
-      if (const uint32_t breaks = __ballot_sync(kBarrierleWarp, !follows))
-        return min(first + __ffs(breaks) - 1, members);
+      if (const uint32_t breaks = __ballot_sync(kWholeWarp, !follows)) return min(first + __ffs(breaks) - 1, members);
     }
     return members;
   }

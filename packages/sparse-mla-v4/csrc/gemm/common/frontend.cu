@@ -14,8 +14,8 @@ __global__ void __launch_bounds__(LargeTile::kThreads, 1) v4_frontend(const __gr
   specialize_warps<LargeTile>(
       [] {},
       [&]<class Role>(Role& role) {
-        const auto multiply = [&](const Gemm& gemm) { role.template run<LargeTile, Scaling::kByBlock>(gemm, {}); };
-        const auto meet = [&](int phase) { p.phases.arrive(role, phase), p.phases.await(role, phase); };
+        const auto run = [&](const Gemm& gemm) { role.template run<LargeTile, Scaling::kByBlock>(gemm, {}); };
+        const auto sync = [&](int phase) { p.phases.arrive(role, phase), p.phases.await(role, phase); };
         if (Role::kIsConsumer) p.stem.quantize({});
         sync(0);
         run(p.stem.gemm);

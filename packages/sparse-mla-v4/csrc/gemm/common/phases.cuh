@@ -47,13 +47,13 @@ struct Phases {
   __device__ static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(LargeTile::kConsumerThreads) : "memory"); }
 };
 
-__device__ inline int consumer_warp(CtaRange lane = {}) {
+__device__ inline int consumer_warp(CtaRange ctas = {}) {
   return (blockIdx.x - ctas.first) * kConsumerWarps + threadIdx.x / 32;
 }
 
 // A CTA has few consumer warps, so each loads its next item before it works on one.
 template <class Load, class Store>
-__device__ void for_each_item(CtaRange lane, int items, Load load, Store store) {
+__device__ void for_each_item(CtaRange ctas, int items, Load load, Store store) {
   const int warps = ctas.blocks * kConsumerWarps;
   auto next = load(min(consumer_warp(ctas), items - 1));
 #pragma unroll 1
@@ -86,7 +86,7 @@ struct Stem {
 
   __device__ void quantize(CtaRange ctas) const {
     for_each_item(
-        lane, x.items, [&](int item) { return x.load(item); }, [&](const auto& loaded) { x.store<true>(loaded); });
+        ctas, x.items, [&](int item) { return x.load(item); }, [&](const auto& loaded) { x.store<true>(loaded); });
   }
 
   __device__ void normalise() const {

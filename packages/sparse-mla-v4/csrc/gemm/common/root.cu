@@ -1,8 +1,8 @@
-// The work of a CSA layer that needs only x, in one launch. The CTAs begin as two lanes, so that memory-bound and
+// The work of a CSA layer that needs only x, in one launch. The CTAs begin as two ranges, so that memory-bound and
 // tensor-bound work run side by side:
 //
-//   first lane   quantises x ................................. |  the stacked   |  both norms, and
-//   second lane  the indexer's bf16 GEMM  |  its new keys   |  FP8 GEMM   |  the indexer's state
+//   first range   quantises x ............................. |  the stacked  |  both norms, and
+//   second range  the indexer's bf16 GEMM  |  its new keys  |  FP8 GEMM     |  the indexer's state
 #include "compress/common/compressor.cuh"
 #include "phases.cuh"
 
@@ -25,23 +25,23 @@ struct Params {
 
 // Each consumer warp takes a run of the tokens, and visits those that are wanted.
 template <class Wanted, class Visit>
-__device__ void for_each_token(CtaRange lane, int tokens, Wanted is_wanted, Visit visit) {
+__device__ void for_each_token(CtaRange ctas, int tokens, Wanted is_wanted, Visit visit) {
   const int warps = ctas.blocks * kConsumerWarps, run = (tokens + warps - 1) / warps,
             last = min((consumer_warp(ctas) + 1) * run, tokens);
   for (int first = consumer_warp(ctas) * run; first < last; first += 32) {
     const int token = first + lane_id();
 #pragma unroll 1
-    for (uint32_t left = __ballot_sync(kBarrierleWarp, token < last && is_wanted(token)); left; left &= left - 1) {
+    for (uint32_t left = __ballot_sync(kWholeWarp, token < last && is_wanted(token)); left; left &= left - 1) {
       visit(first + __ffs(left) - 1);
     }
   }
 }
 
-__device__ void write_index_keys(CtaRange lane, const Compressor<float, kIndexDim>& compressor) {
+__device__ void write_index_keys(CtaRange ctas, const Compressor<float, kIndexDim>& compressor) {
   __shared__ __align__(16) float rows[kConsumerWarps][kIndexDim];
   float* pooled = rows[threadIdx.x / 32];
   for_each_token(
-      lane, compressor.rows.tokens, [&](int token) { return compressor.writes_entry(token); },
+      ctas, compressor.rows.tokens, [&](int token) { return compressor.writes_entry(token); },
       [&](int token) {
         compressor.pooled(token, 4 * lane_id()).store(pooled + 4 * lane_id());
         __syncwarp();
@@ -51,32 +51,36 @@ __device__ void write_index_keys(CtaRange lane, const Compressor<float, kIndexDi
 }
 
 __global__ void __launch_bounds__(LargeTile::kThreads, 1) v4_root(const __grid_constant__ Params p) {
-  specialize_warps<LargeTile>([] {},
-                              [&]<class Role>(Role& role) {
-                                if (blockIdx.x < p.second.first) {
-                                  if (Role::kIsConsumer) p.stem.quantize(p.first);
-                                  p.phases.arrive(role, kQuantized);
-                                } else {
-                                  role.template run<IndexTile, Scaling::kNone>(p.index, p.second);
-                                  p.phases.arrive(role, kProjected);
-                                  if (Role::kIsConsumer)
-                                    p.phases.await(role, kProjected, p.second),
-                                        write_index_keys(p.second, p.compressor);
-                                  p.phases.arrive(role, kCompressed);
-                                }
-                                p.phases.await(role, kQuantized, p.first);
-                                role.template run<LargeTile, Scaling::kByBlock>(p.stem.gemm, {});
-                                p.phases.arrive(role, kStacked);
-                                if (!Role::kIsConsumer) return;
-                                // In a ring, the new rows replace those that the first keys have read.
-                                p.phases.await(role, kCompressed, p.second);
-                                const auto& rows = p.compressor.rows;
-                                for_each_token(
-                                    {}, rows.tokens, [&](int token) { return rows.is_kept(p.state_slots[token]); },
-                                    [&](int token) { rows.save(token, p.state_slots[token], lane_id(), 32); });
-                                p.phases.await(role, kStacked);
-                                p.stem.normalise();
-                              });
+  const auto run_role = [&]<class Role>(Role& role) {
+    // Quantise x on some CTAs, while the others project and compress the indexer's keys.
+    if (blockIdx.x < p.second.first) {
+      if (Role::kIsConsumer) p.stem.quantize(p.first);
+      p.phases.arrive(role, kQuantized);
+    } else {
+      role.template run<IndexTile, Scaling::kNone>(p.index, p.second);
+      p.phases.arrive(role, kProjected);
+      if (Role::kIsConsumer) p.phases.await(role, kProjected, p.second), write_index_keys(p.second, p.compressor);
+      p.phases.arrive(role, kCompressed);
+    }
+
+    // The stacked GEMM, on all CTAs.
+    p.phases.await(role, kQuantized, p.first);
+    role.template run<LargeTile, Scaling::kByBlock>(p.stem.gemm, {});
+    p.phases.arrive(role, kStacked);
+    if (!Role::kIsConsumer) return;
+
+    // Save the indexer's state. In a ring, the new rows replace those that the first keys have read.
+    p.phases.await(role, kCompressed, p.second);
+    const auto& rows = p.compressor.rows;
+    for_each_token(
+        {}, rows.tokens, [&](int token) { return rows.is_kept(p.state_slots[token]); },
+        [&](int token) { rows.save(token, p.state_slots[token], lane_id(), 32); });
+
+    // Both norms.
+    p.phases.await(role, kStacked);
+    p.stem.normalise();
+  };
+  specialize_warps<LargeTile>([] {}, run_role);
 }
 
 void root(Tensor x, Tensor weight, Tensor weight_scales, Tensor q_gain, Tensor kv_gain, Tensor positions,
@@ -102,7 +106,7 @@ void root(Tensor x, Tensor weight, Tensor weight_scales, Tensor q_gain, Tensor k
                 {data<uint32_t>(counters)}};
   params.stem.latent.unquantized = Array<Bf16>::of(unquantized);
   params.index.unrounded = Array<float>::of(unrounded_rows);
-  // The lanes take about equally long if a quarter of the SMs quantise.
+  // The two ranges take about equally long if a quarter of the SMs quantise.
   const int second = divide_up(params.index.tiles, divide_up(params.index.tiles, sms * 3 / 4));
   params.first = {0, sms - second}, params.second = {sms - second, second};
   launch_fused<v4_root>(target, sms, params);

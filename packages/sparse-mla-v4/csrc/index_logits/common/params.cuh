@@ -43,8 +43,8 @@ struct LogitsParams {
     blocks(request, block, flat_block);
     const int first_row = request * tokens + block * kBlock, rows = min(kBlock, tokens - block * kBlock);
     const int row = first_row + min(lane_id(), rows - 1), from = start(row), to = end(row);
-    const int high = __reduce_max_sync(kBarrierleWarp, from < to ? (to - 1) / kTileKeys + 1 : 0);
-    const int low = __reduce_min_sync(kBarrierleWarp, from < to ? from / kTileKeys : high);
+    const int high = __reduce_max_sync(kWholeWarp, from < to ? (to - 1) / kTileKeys + 1 : 0);
+    const int low = __reduce_min_sync(kWholeWarp, from < to ? from / kTileKeys : high);
     splits(share, longer, high - low);
     const int first = low + split * share + min(split, longer);
     return {request, first_row, rows, first, first + share + (split < longer)};
@@ -115,7 +115,7 @@ class Queries {
   // Of two lanes at this distance, the lower gets the sum of their `low`, and the upper that of their `high`.
   __device__ static float fold(float low, float high, int distance) {
     const bool is_upper = lane_id() & distance;
-    return (is_upper ? high : low) + __shfl_xor_sync(kBarrierleWarp, is_upper ? low : high, distance);
+    return (is_upper ? high : low) + __shfl_xor_sync(kWholeWarp, is_upper ? low : high, distance);
   }
 
   float weights_[kQueries][kHeads / 4];

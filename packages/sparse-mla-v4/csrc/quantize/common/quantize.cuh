@@ -82,7 +82,7 @@ struct Quantizer {
     for (int i = 0; i < kSegments; ++i) {
       const bool exists = loaded.channel(i) < channels;
       if (exists) *reinterpret_cast<uint4*>(values.at(row, group) + loaded.channel(i)) = results[i].codes;
-      const uint32_t word = __reduce_or_sync(kBarrierleWarp, exists ? results[i].exponent << lane_id() / 8 * 8 : 0);
+      const uint32_t word = __reduce_or_sync(kWholeWarp, exists ? results[i].exponent << lane_id() / 8 * 8 : 0);
       if (lane_id() == i) mine = word;
     }
     const int segment = loaded.first / kSegment + lane_id();

@@ -95,7 +95,7 @@ class Gather {
     const int head = item.first_head + fresh_thread() % 32 / 8 * kStageRows + row_of(fresh_thread());
     const bool is_valid = head < item.end_head;
     const Rows rows{.data = reinterpret_cast<const uint8_t*>(p_.q.at(item.row, is_valid ? head : 0)),
-                    .valid = __ballot_sync(kBarrierleWarp, is_valid)};
+                    .valid = __ballot_sync(kWholeWarp, is_valid)};
 #pragma unroll 1
     for (int stage = 0; stage < (kTogether > 1 ? 2 * int(Ring::kCtas) : 1 + has_second_half(item)); ++stage) {
       writer_.claim();
@@ -128,7 +128,7 @@ class Gather {
     const uint8_t* start = is_valid ? pool.cache + page * pool.page_bytes : reinterpret_cast<const uint8_t*>(p_.q.data);
     const uint8_t* data = start + row * pool.row_bytes;
     const uint8_t* scales = Ring::kDim == 512 && is_valid ? start + pool.scales_offset + 8 * row : data + 512;
-    return {data, scales, __ballot_sync(kBarrierleWarp, is_valid)};
+    return {data, scales, __ballot_sync(kWholeWarp, is_valid)};
   }
 
   __device__ void copy_keys(const Rows& rows, int of_batch, bool is_fp8, bool is_last) {

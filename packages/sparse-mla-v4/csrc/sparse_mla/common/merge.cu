@@ -15,7 +15,7 @@ struct MergeParams {
 
 __device__ float warp_max(float x) {
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) x = fmaxf(x, __shfl_xor_sync(kBarrierleWarp, x, distance));
+  for (int distance = 16; distance; distance /= 2) x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, distance));
   return x;
 }
 
@@ -25,7 +25,7 @@ __device__ void store_fp8(const Results& results, int row, int head, int channel
     low = rotated<-1>(low, cos_sin, pair), high = rotated<-1>(high, cos_sin, pair + 1);
   }
   const float mine = fmaxf(fmaxf(fabsf(low.x), fabsf(low.y)), fmaxf(fabsf(high.x), fabsf(high.y)));
-  const uint32_t exponent = __reduce_max_sync(kBarrierleWarp, output_exponent(mine));
+  const uint32_t exponent = __reduce_max_sync(kWholeWarp, output_exponent(mine));
   *reinterpret_cast<uint32_t*>(results.fp8_values.at(row, head) + channel) =
       to_e4m3(low.x, low.y, exponent) | to_e4m3(high.x, high.y, exponent) << 16;
   if (lane_id() == 0) reinterpret_cast<uint8_t*>(results.fp8_scales.at(row, head))[channel / 128] = exponent;
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_con
     sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float weight = __shfl_sync(kBarrierleWarp, fast_exp2(mine.x - offset), i);
+      const float weight = __shfl_sync(kWholeWarp, fast_exp2(mine.x - offset), i);
       const float4 part = batch[i];
       sum = {fmaf(weight, part.x, sum.x), fmaf(weight, part.y, sum.y), fmaf(weight, part.z, sum.z),
              fmaf(weight, part.w, sum.w)};

@@ -59,7 +59,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) x[i] = fmaf(scores[i], of(i).scale, -of(i).offset);
     const float one = fmaxf(heads_[0].excess, largest_of(x, 0)), other = fmaxf(heads_[1].excess, largest_of(x, 1));
-    if (__any_sync(kBarrierleWarp, is_first || ~valid || fmaxf(one, other) > SoftmaxRow::kHeadroom)) [[unlikely]] {
+    if (__any_sync(kWholeWarp, is_first || ~valid || fmaxf(one, other) > SoftmaxRow::kHeadroom)) [[unlikely]] {
       const float2 factors = mask_and_move(scores, valid, x);
       return is_first ? float2{1, 1} : factors;
     }
@@ -112,7 +112,7 @@ class OnlineSoftmax {
 // Multiplies the two rows of an accumulator.
 template <int kCount>
 __device__ void rescale(float (&sum)[kCount], float2 factors) {
-  if (__all_sync(kBarrierleWarp, factors.x == 1 && factors.y == 1)) [[likely]]
+  if (__all_sync(kWholeWarp, factors.x == 1 && factors.y == 1)) [[likely]]
     return;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) sum[i] *= i / 2 % 2 ? factors.y : factors.x;

@@ -93,7 +93,7 @@ class StageWriter {
     for (int round = 0; round < 2; ++round) {
       const uint32_t lane = 8 * tile + thread % 32 / 8 + 4 * round;
       sources[round] =
-          reinterpret_cast<const uint8_t*>(__shfl_sync(kBarrierleWarp, reinterpret_cast<uint64_t>(rows.data), lane));
+          reinterpret_cast<const uint8_t*>(__shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(rows.data), lane));
     }
 #pragma unroll
     for (int round = 0; round < 2; ++round) {

@@ -219,7 +219,7 @@ class Score {
       take_query(ring_.rotations(turn));
       for (bool is_first = true, is_last = false; !is_last; is_first = false, ++tiles_) {
         const TileInfo* infos = ring_.infos + 2 * wait_step();
-        is_last = __any_sync(kBarrierleWarp, infos[1].is_last);
+        is_last = __any_sync(kWholeWarp, infos[1].is_last);
         weigh(infos[0].valid | uint64_t{infos[1].valid} << 32, is_first);
         if (is_last) epilogue(sinks, turn);
         Memory::report(shared_.weights_ready);
@@ -326,7 +326,7 @@ class Score {
       shared_.weights.store(own_heads() + operand_row(), operand_chunk(step), weights + 4 * step);
     }
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    if (__any_sync(kBarrierleWarp, factor != 1)) [[unlikely]]
+    if (__any_sync(kWholeWarp, factor != 1)) [[unlikely]]
       rescale_sums(factor);
   }
 

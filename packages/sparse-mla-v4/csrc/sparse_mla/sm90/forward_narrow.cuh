@@ -46,7 +46,7 @@ class Narrow {
         Stage& stage = wait_stage();
         const TileInfo info = ring_.infos[next_.index()];
         add_tile(stage, info.valid, is_first);
-        is_last = __any_sync(kBarrierleWarp, info.is_last);
+        is_last = __any_sync(kWholeWarp, info.is_last);
         release_stage();
       }
       epilogue(item, sinks, ring_.rotations(turn));

@@ -189,7 +189,7 @@ class Score {
     cute::warpgroup_commit_batch();
     TileInfo info = ring_.infos[stage];
     shared_.weights_free[tiles_ % 2].wait(~(tiles_ / 2) & 1);
-    info.is_last = __any_sync(kBarrierleWarp, info.is_last);
+    info.is_last = __any_sync(kWholeWarp, info.is_last);
     cute::warpgroup_wait<0>();
     wgmma::pin(scores_);
     return info;
@@ -324,7 +324,7 @@ class Value {
       }
     }
     cute::warpgroup_commit_batch();
-    const bool is_last = __any_sync(kBarrierleWarp, ring_.infos[stage].is_last);
+    const bool is_last = __any_sync(kWholeWarp, ring_.infos[stage].is_last);
     cute::warpgroup_wait<0>();
     wgmma::pin(sum_);
     return is_last;

@@ -49,7 +49,7 @@ __device__ uint32_t key_of(float value) {
 __device__ uint32_t inclusive_sum(uint32_t x) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const uint32_t below = __shfl_up_sync(kBarrierleWarp, x, distance);
+    const uint32_t below = __shfl_up_sync(kWholeWarp, x, distance);
     if (lane_id() >= distance) x += below;
   }
   return x;
@@ -107,8 +107,8 @@ class List {
     if (lane_id() == 31) counts[warp] = sum;
     __syncthreads();
     const uint32_t of_warp = lane_id() < kWarps ? counts[lane_id()] : 0;
-    return {sum - x + __reduce_add_sync(kBarrierleWarp, lane_id() < warp ? of_warp : 0),
-            __reduce_add_sync(kBarrierleWarp, of_warp)};
+    return {sum - x + __reduce_add_sync(kWholeWarp, lane_id() < warp ? of_warp : 0),
+            __reduce_add_sync(kWholeWarp, of_warp)};
   }
 
   // Finds the key of this rank among the first `size`, a byte at a time. Its later bytes stay 0.

@@ -71,7 +71,7 @@ struct Forward {
 #pragma unroll
       for (int i = 4; i < kTile; ++i) tops[i / 2 % 4] = fmaxf(tops[i / 2 % 4], x[i]);
       const float scale = p_.operands.scale_log2, top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])) * scale;
-      if (__any_sync(kBarrierleWarp, softmax_.is_outgrown_by(top))) raise_offset(fmaxf(top, softmax_.offset));
+      if (__any_sync(kWholeWarp, softmax_.is_outgrown_by(top))) raise_offset(fmaxf(top, softmax_.offset));
 
       // P replaces S in tensor memory. Blackwell has packed fp32 arithmetic for its sums.
       const float shift = -softmax_.offset;

@@ -172,7 +172,7 @@ class Producer {
 #pragma unroll 1
     for (int size = kSizeClasses - 1; size >= 0; --size) {
       const bool is_ours = place.shape.content() && place.shape.size() == size;
-      const uint32_t lanes = __ballot_sync(kBarrierleWarp, is_ours), before = __popc(lanes & ((1u << lane_id()) - 1));
+      const uint32_t lanes = __ballot_sync(kWholeWarp, is_ours), before = __popc(lanes & ((1u << lane_id()) - 1));
       if (is_ours) write_pages(queued_ + (before << size), place, source, o_.streamed_tiles.valid_rows(place.shape));
       queued_ += __popc(lanes) << size;
     }

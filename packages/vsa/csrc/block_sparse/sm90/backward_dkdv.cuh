@@ -171,9 +171,9 @@ class KeyProducer {
       if (tile < p_.queries.tiles) place = p_.queries.place(tile);
     }
 
-    for (uint32_t lanes = __ballot_sync(kBarrierleWarp, place.shape.content()); lanes; lanes &= lanes - 1) {
+    for (uint32_t lanes = __ballot_sync(kWholeWarp, place.shape.content()); lanes; lanes &= lanes - 1) {
       const int lane = __ffs(lanes) - 1;
-      const auto of_lane = [&](auto value) { return __shfl_sync(kBarrierleWarp, value, lane); };
+      const auto of_lane = [&](auto value) { return __shfl_sync(kWholeWarp, value, lane); };
       const Place next{{of_lane(place.shape.bits)}, of_lane(place.x), of_lane(place.y), of_lane(place.z_and_map)};
       const int next_head = of_lane(head), flat_head = batch * p_.kv_heads.divisor * p_.heads_per_kv_head + next_head;
       const int flat_tile = flat_head * p_.queries.tiles + of_lane(tile);

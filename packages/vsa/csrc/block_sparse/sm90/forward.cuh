@@ -46,7 +46,7 @@ struct Accumulator {
       x[i] = fmaf(x[i], scale_log2, valid >> wgmma::column_of(i) & 1 ? -softmax[row].offset : -kInfinity);
       if (i % 2) largest[row] = __vimax3_s32(largest[row], __float_as_int(x[i - 1]), __float_as_int(x[i]));
     }
-    if (__builtin_expect(__any_sync(kBarrierleWarp, max(largest[0], largest[1]) >= limit), false)) move_offset(x);
+    if (__builtin_expect(__any_sync(kWholeWarp, max(largest[0], largest[1]) >= limit), false)) move_offset(x);
   }
 
   template <int kCount>

@@ -154,7 +154,7 @@ class Consumer {
 
   // Only a test: the next tile may be unable to load until the present one's stages are released.
   __device__ bool is_loaded_and_full(LoadInfo next) {
-    return __all_sync(kBarrierleWarp, shared_.pipeline.loaded(kKeys, next).test(next.place_parity())) &&
+    return __all_sync(kWholeWarp, shared_.pipeline.loaded(kKeys, next).test(next.place_parity())) &&
            next.content() == kTile;
   }
 

@@ -90,7 +90,7 @@ class Pipeline {
         reinterpret_cast<int*>(&batch.item)[lane_id()] = reinterpret_cast<const int*>(&item)[lane_id()];
       }
 
-      const uint32_t lanes = __ballot_sync(kBarrierleWarp, consumers), rank = __popc(lanes & earlier);
+      const uint32_t lanes = __ballot_sync(kWholeWarp, consumers), rank = __popc(lanes & earlier);
       const LoadInfo info = LoadInfo::of(sequence_ + rank, place.shape, kConsumers - __popc(consumers));
       place.shape = info;
       if (consumers) batch.loads[rank] = place;
@@ -98,7 +98,7 @@ class Pipeline {
       sequence_ = (sequence_ + __popc(lanes)) % LoadInfo::kPeriod;
 #pragma unroll
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
-        const uint32_t takers = __ballot_sync(kBarrierleWarp, consumers >> consumer & 1);
+        const uint32_t takers = __ballot_sync(kWholeWarp, consumers >> consumer & 1);
         if (consumers >> consumer & 1) batch.infos[consumer][__popc(takers & earlier)] = info;
         if (lane_id() == 0) batch.infos[consumer][__popc(takers)] = {};
       }

@@ -102,7 +102,7 @@ class TileScheduler {
   __device__ void push_queries() {
     const int consumer = lane_id();
     Place place = consumer < s_.item.width ? p_.queries.place(s_.item.first_tile + consumer) : Place{};
-    const uint32_t consumers = __ballot_sync(kBarrierleWarp, place.shape.content());
+    const uint32_t consumers = __ballot_sync(kWholeWarp, place.shape.content());
     if (consumer == 0) s_.item.consumers = consumers;
     __syncwarp();
     place.shape = Shape::of(kQuery, place.shape.size());
@@ -160,7 +160,7 @@ class TileScheduler {
       const uint32_t bits = ((1u << tiles) - 1) << offset % 32;
       repeated = atomicOr(&s_.bitmaps[consumer][offset / 32], bits) & bits;
     }
-    if (__any_sync(kBarrierleWarp, repeated)) {
+    if (__any_sync(kWholeWarp, repeated)) {
 #pragma unroll 1
       for (int i = 0; i < tiles; ++i) push_keys(repeated << consumer, window + offset + i);
     }
@@ -191,17 +191,17 @@ class TileScheduler {
     int up_to_mine = mine;
 #pragma unroll
     for (int distance = kBuckets; distance < 32; distance *= 2) {
-      const int above = __shfl_up_sync(kBarrierleWarp, up_to_mine, distance);
+      const int above = __shfl_up_sync(kWholeWarp, up_to_mine, distance);
       if (lane_id() >= distance) up_to_mine += above;
-      listed += __shfl_xor_sync(kBarrierleWarp, listed, distance);
+      listed += __shfl_xor_sync(kWholeWarp, listed, distance);
     }
     // The longest list, or the shared bucket if that is longer.
-    const uint32_t rounds = __reduce_max_sync(kBarrierleWarp, listed);
-    const uint32_t shared_tiles = __shfl_sync(kBarrierleWarp, up_to_mine, 32 - kBuckets);
+    const uint32_t rounds = __reduce_max_sync(kWholeWarp, listed);
+    const uint32_t shared_tiles = __shfl_sync(kWholeWarp, up_to_mine, 32 - kBuckets);
     int next = 0, end = 0;  // what is left of this column's bucket
 #pragma unroll
     for (int other = 0; other < kBuckets; ++other) {
-      const int size = __shfl_sync(kBarrierleWarp, up_to_mine, 32 - kBuckets + other);
+      const int size = __shfl_sync(kWholeWarp, up_to_mine, 32 - kBuckets + other);
       if (other < bucket) next += size;
       if (other <= bucket) end += size;
     }
@@ -218,7 +218,7 @@ class TileScheduler {
       const bool has_shared = round < rounds && (round + 1) * shared_tiles >= (shared_rank + 1) * rounds;
       const uint32_t shared_consumers = has_shared ? s_.buckets[shared_rank] >> kWindowBits : 0;
       const bool takes = bucket == 0 ? has_shared : !(shared_consumers >> (bucket - 1) & 1);
-      const uint32_t takers = __ballot_sync(kBarrierleWarp, takes) & column;
+      const uint32_t takers = __ballot_sync(kWholeWarp, takes) & column;
       const int at = next + __popc(takers & cuda::ptx::get_sreg_lanemask_lt());
       const uint32_t entry = takes && at < end ? s_.buckets[at] : 0;
       next += __popc(takers);

@@ -45,7 +45,7 @@ struct BlockReader {
     for (int i = 0; i < 8; ++i) {
       float x = sum.values[i];
 #pragma unroll
-      for (int distance = kRowLanes; distance < 32; distance *= 2) x += __shfl_xor_sync(kBarrierleWarp, x, distance);
+      for (int distance = kRowLanes; distance < 32; distance *= 2) x += __shfl_xor_sync(kWholeWarp, x, distance);
       if (lane_id() < kRowLanes) of_warps[threadIdx.x / 32][channel + i] = x;
     }
     __syncthreads();
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, 2) statistics_kernel(const __grid_co
       float delta = (grad * Floats8::of<T>(fines[pass])).sum();
 #pragma unroll
       for (int distance = 1; distance < Reader::kRowLanes; distance *= 2)
-        delta += __shfl_xor_sync(kBarrierleWarp, delta, distance);
+        delta += __shfl_xor_sync(kWholeWarp, delta, distance);
       if (reader.channel == 0) {
         const int slot = Statistics::slot(Reader::row_number(pass));
         statistics.lse_log2[slot] = lses[pass] * std::numbers::log2e_v<float>;

@@ -34,14 +34,14 @@ __device__ uint32_t select_digit(const int* histogram, int& wanted) {
   int up_to_mine = mine;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int above = __shfl_up_sync(kBarrierleWarp, up_to_mine, distance);
+    const int above = __shfl_up_sync(kWholeWarp, up_to_mine, distance);
     if (lane_id() >= distance) up_to_mine += above;
   }
-  const int owner = __ffs(__ballot_sync(kBarrierleWarp, up_to_mine >= wanted)) - 1;
+  const int owner = __ffs(__ballot_sync(kWholeWarp, up_to_mine >= wanted)) - 1;
   int digit = highest, rank = wanted - (up_to_mine - mine);
   while (lane_id() == owner && rank > histogram[digit]) rank -= histogram[digit--];
-  wanted = __shfl_sync(kBarrierleWarp, rank, owner);
-  return __shfl_sync(kBarrierleWarp, digit, owner);
+  wanted = __shfl_sync(kWholeWarp, rank, owner);
+  return __shfl_sync(kWholeWarp, digit, owner);
 }
 
 __global__ void __launch_bounds__(32 * kWarps) top_blocks_kernel(const __grid_constant__ Params p) {
@@ -76,9 +76,9 @@ __global__ void __launch_bounds__(32 * kWarps) top_blocks_kernel(const __grid_co
     const bool competes = column >= p.always && column < p.columns;
     const uint32_t key = competes ? key_of(__ldg(scores + column)) : 0;
     const bool is_tied = competes && key == threshold;
-    const uint32_t tied = __ballot_sync(kBarrierleWarp, is_tied);
+    const uint32_t tied = __ballot_sync(kWholeWarp, is_tied);
     const bool is_kept = column < p.always || key > threshold || (is_tied && __popc(tied & earlier) < wanted);
-    const uint32_t kept = __ballot_sync(kBarrierleWarp, is_kept);
+    const uint32_t kept = __ballot_sync(kWholeWarp, is_kept);
     if (is_kept) list[__popc(kept & earlier)] = column;
     list += __popc(kept), wanted -= __popc(tied);
   }
