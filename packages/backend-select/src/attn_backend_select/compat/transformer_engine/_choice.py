@@ -2,8 +2,6 @@ import enum
 import sys
 from collections.abc import Iterable
 
-import torch
-
 from attn_backend_select._plugin import CUDNN
 from attn_backend_select.compat.transformer_engine import _corrections, _params, _rules
 from attn_core.plugin import device_facts, ranking, stand_ins
@@ -39,10 +37,7 @@ def get_attention_backend(
     device = _params.device_of(attention_params) if gpu is None else device_facts(gpu)
     given = [assume] if isinstance(assume, str) else assume
     versions = ranking.versions_of(_LIBRARIES, given)
-    wants_same_bits = (
-        not _params.switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO") or torch.are_deterministic_algorithms_enabled()
-    )
-    problem = _rules.Problem(attention_params, device, attention_params.deterministic or wants_same_bits)
+    problem = _rules.Problem(attention_params, device, attention_params.deterministic)
 
     reasons, flash = {}, {}
     for number, (library, rule, name) in enumerate(_FLASH, start=2):

@@ -1,7 +1,7 @@
 """The description of a call, and the switches."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -51,7 +51,12 @@ class AttentionParams:
     context_parallel: bool = False
     cp_comm_type: str = "p2p"
     cp_size: int = 1
-    deterministic: bool = False
+    # TransformerEngine's layer fills it in by this rule. The choice itself reads only the field.
+    deterministic: bool = field(
+        default_factory=lambda: (
+            not switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO") or torch.are_deterministic_algorithms_enabled()
+        )
+    )
     is_training: bool = True
     fp8: bool = False
     fp8_meta: dict[str, Any] | None = None
