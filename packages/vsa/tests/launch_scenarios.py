@@ -12,7 +12,7 @@ from video_cases import CASES, draw, results
 from attn_core._conformance import cases_of
 from attn_core._dispatch.discovery import registry
 
-(implementation,) = registry().named(sys.argv[1])
+(implementation,) = (each for each in registry().named(sys.argv[1]) if each.op == "block_sparse_attention")
 sizes, left_out, gpu = ((128, 64), (64, 128)), (), contextlib.nullcontext()
 if sys.argv[2:]:
     from emulated import blackwell

@@ -251,6 +251,7 @@ def test_gradients_at_head_dims_between_the_tiles(backend, width):
 
 def test_a_graph_through_flex_can_be_retained():
     q, k, v = torch.randn(3, 1, 128, 2, 64, device=GPU, dtype=torch.float16, requires_grad=True)
+    attention(q, k, v, softcap=5.0, backend="flex").sum().backward()  # the backward is compiled for this one
     out = attention(q, k, v, softcap=5.0, backend="flex")
     first, second = (torch.autograd.grad(out, q, torch.ones_like(out), retain_graph=True)[0] for _ in range(2))
     torch.testing.assert_close(first, second)

@@ -65,6 +65,8 @@ def forward(args: Any) -> tuple[Tensor, Tensor]:
         kernel_options={"FORCE_USE_FLEX_ATTENTION": True},
         return_aux=AuxRequest(lse=True),
     )
+    if not torch.compiler.is_compiling() and (function := getattr(out.grad_fn, "_forward_cls", None)):
+        function.metadata.bw_donated_idxs = []  # compiled without donation it is None, which PyTorch takes for some
     out, lse = out.transpose(1, 2), aux.lse.transpose(1, 2)
     if args.sink is not None:
         share, lse = join_sink(lse, args.sink)
