@@ -25,7 +25,7 @@ FAULTS = {
     ),
     "wrong-descriptor": (_OURS + "mainloop.cuh", "kTile * 2 * kPanel);", "kTile * kPanel);"),
     "wrong-column": (_OURS + "mainloop.cuh", "step / 2 * 32 + step % 2 * 8", "step * 8"),
-    "too-few-columns": (_OURS + "backward.cuh", "kColumns = 512", "kColumns = 256"),
+    "too-few-columns": (_OURS + "mainloop.cuh", "allocate<Kernel::kColumns>", "allocate<Kernel::kColumns / 2>"),
 }
 
 if __name__ == "__main__":
