@@ -9,7 +9,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from compiled import TARGETS_OF_THE_TEST_RELEASE
 from packaging.requirements import Requirement
 
 import release
@@ -22,10 +21,10 @@ PLUGINS = ("attn_sm120_fwd", "attn_sparse_mla_v4", "attn_vsa")
 
 @pytest.fixture(scope="module")
 def dist(checkout, run, tmp_path_factory):
-    """A release built as on a machine with neither a CUDA toolkit nor the submodules."""
+    """A release built without the submodules. Each package's own tests share its objects through the build cache."""
     out = tmp_path_factory.mktemp("dist")
-    archs = ";".join(TARGETS_OF_THE_TEST_RELEASE) if sys.platform == "linux" else "none"
-    run(sys.executable, "tools/release.py", "--out", out, cwd=checkout, TORCH_CUDA_ARCH_LIST=archs, CUDA_HOME="wheels")
+    archs = "10.0a;12.0" if sys.platform == "linux" else "none"
+    run(sys.executable, "tools/release.py", "--out", out, cwd=checkout, TORCH_CUDA_ARCH_LIST=archs)
     return out
 
 
@@ -70,7 +69,7 @@ def test_a_wheel_holds_the_listed_images_and_their_notices(dist, package, target
             assert b"DeepSeek" in wheel.read(f"{package}/_images/licenses/deep_gemm/LICENSE")
         assert b"BSD-3-Clause" in wheel.read(f"{package}/_images/licenses/cutlass/LICENSE.txt")
         assert b"Apache License" in wheel.read(f"{package}/_images/licenses/tvm-ffi/LICENSE")
-        assert b"NVIDIA" in wheel.read(f"{package}/_images/licenses/cuda/License.txt")
+        assert any(b"NVIDIA" in wheel.read(name) for name in wheel.namelist() if "/licenses/cuda/" in name)
     assert not re.search(rb"lib(torch|c10|python|cudart\.so|nvrtc)", image)
 
 
@@ -109,7 +108,7 @@ print("has linear:", hasattr(images.load("attn_sparse_mla_v4", gpu), "linear"))
 @linux_only
 def test_the_pipeline_can_be_left_out(checkout, dist, run, venv, tmp_path):
     command = sys.executable, "-m", "build", "-w", "-o", tmp_path, "packages/sparse-mla-v4"
-    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;10.0", CUDA_HOME="wheels", ATTN_BUILD_PIPELINE="0")
+    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;10.0", ATTN_BUILD_PIPELINE="0")
     assert "deepgemm" not in log
     venv.install("--no-index", "--find-links", dist, "attn-sparse-mla-v4")
     whole = venv.run("python", "-c", CHOOSING_PROGRAM)

@@ -8,7 +8,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-TARGETS_OF_THE_TEST_RELEASE = ("10.0a", "12.0")
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
@@ -44,12 +43,10 @@ def _disassembled(image):
     return usage, code.split("Function : ")[1:]
 
 
-def built_image(project, folder, arch):
+def built_image(project, folder, arch, **settings):
     """The resource usage of the image in the project's wheel, and each function's machine code."""
-    # With the release's compiler for the release's targets, each unit is compiled once in a run of all tests.
-    compiler = {"CUDA_HOME": "wheels"} if arch in TARGETS_OF_THE_TEST_RELEASE else {}
     command = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, project]
-    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": arch, **compiler}, check=True)
+    subprocess.run(command, env={**_ENVIRONMENT, "TORCH_CUDA_ARCH_LIST": arch, **settings}, check=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         (image,) = [Path(wheel.extract(name, folder)) for name in wheel.namelist() if name.endswith(".so")]
     usage, functions = _disassembled(image)

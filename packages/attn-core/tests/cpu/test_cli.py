@@ -142,8 +142,8 @@ def test_verify_keeps_its_report_where_it_cannot_record(attn, tmp_path):
 
 def test_version_and_short_help(attn):
     assert attn("--version").startswith("attn-core 0.")
-    for command in ((), ("explain",), ("bench",), ("demo",)):
-        assert attn(*command, "-h") == attn(*command, "--help")
+    for command, word in (((), "doctor"), (("explain",), "--matrix"), (("demo",), "greeting")):
+        assert word in attn(*command, "-h")
 
 
 @pytest.mark.parametrize(

@@ -120,3 +120,22 @@ def test_explain_needs_a_function_that_attends():
         explain(torch.relu, X)
     with pytest.raises(TypeError, match="function is 'attention'"):
         explain("attention")
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("v", lambda v: v[:, :64]),
+        ("v", lambda v: v.double()),
+        ("v", lambda v: v.to("meta")),
+        ("v", lambda v: v.mT.contiguous().mT),
+        ("indices", lambda indices: indices[:, :, :1]),
+        ("indices", lambda indices: indices.float()),
+    ],
+)
+def test_a_remembered_call_excuses_no_other(name, change):
+    q, k, v = torch.randn(3, 1, 128, 2, 64)
+    arguments = {"v": v, "indices": torch.zeros(1, 2, 2, 1, dtype=torch.int32)}
+    block_sparse_attention(q, k, **arguments)
+    with pytest.raises(ValueError, match=f"^{name} "):
+        block_sparse_attention(q, k, **arguments | {name: change(arguments[name])})

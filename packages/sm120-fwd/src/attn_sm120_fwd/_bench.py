@@ -47,8 +47,7 @@ class _Workload:
         self.by_head = q, k, v
 
     def ours(self, **options: Any) -> Tensor:
-        out: Tensor = attention(*self.qkv, **options, backend=_OURS)
-        return out
+        return attention(*self.qkv, **options, backend=_OURS)
 
     def sdpa(self, **options: Any) -> Tensor:
         return scaled_dot_product_attention(*self.by_head, **options, enable_gqa=True).transpose(1, 2)

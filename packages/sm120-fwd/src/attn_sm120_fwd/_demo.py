@@ -5,7 +5,6 @@ from typing import Annotated
 
 import torch
 import typer
-from torch import Tensor
 
 from attn_core import attention, explain, masks
 from attn_core.plugin import bench, checks, cli, default_device
@@ -15,14 +14,14 @@ EMPTY, PARTIAL, FULL = range(3)
 _HEADS, _DIM = 4, 128
 
 
-def classes_of_cells(cells: Tensor, rows: int, keys: int) -> Tensor:
-    def any_in_tile(x: Tensor) -> Tensor:
+def classes_of_cells(cells: torch.Tensor, rows: int, keys: int) -> torch.Tensor:
+    def any_in_tile(x: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.max_pool2d(x[None].float(), (rows, keys), ceil_mode=True)[0].int()
 
     return any_in_tile(cells) + 1 - any_in_tile(~cells)
 
 
-def classes_of_plan(made: plan.Plan) -> Tensor:
+def classes_of_plan(made: plan.Plan) -> torch.Tensor:
     """Of the first sequence and head."""
     bits = made.words[0, 0].unflatten(1, (-1, 2))[..., None] >> torch.arange(32, device=made.words.device) & 1
     return bits.sum(2).flatten(1)[:, : -(-made.made_for[1] // made.made_for[3])].int()
@@ -37,7 +36,7 @@ def _masks(tokens: int, device: torch.device) -> dict[str, masks.Mask]:
     }
 
 
-def _draw(path: Path, cells: Tensor, classes: Tensor) -> None:
+def _draw(path: Path, cells: torch.Tensor, classes: torch.Tensor) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 5), layout="constrained")

@@ -64,7 +64,8 @@ def test_the_hopper_image(tmp_path):
 
 
 def test_the_row_and_selection_kernels_on_other_gpus(tmp_path):
-    usage, functions = built_image(HERE.parent, tmp_path, "8.0")
+    """Also as on a machine without a CUDA toolkit."""
+    usage, functions = built_image(HERE.parent, tmp_path, "8.0", CUDA_HOME="wheels")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     for name in ("learned_topk", "v4_quantize", "v4_insert_rows", "v4_compress", "v4_combine_indices"):
         assert any(name in code.partition("\n")[0] for code in functions), name

@@ -48,8 +48,7 @@ def checked_grid(grid: Sequence[int], tokens: int, prefix_tokens: int = 0) -> Tr
 def checked_gate(name: str, gate: Tensor, q: Tensor) -> Tensor:
     gate = checks.autocast(gate)
     checks.check_activation(name, gate, (q.dtype,), q.device)
-    if gate.shape != q.shape:
-        raise ValueError(f"{name} has shape {tuple(gate.shape)}; it takes q's, {tuple(q.shape)}")
+    checks.check_shape(name, gate, tuple(q.shape), "q's")
     return gate
 
 

@@ -1,12 +1,13 @@
 """Video Sparse Attention as its three steps: pool, select and attend. The arguments have been checked."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn_core import BlockSparseArgs
-from attn_core.plugin import backend_for, checks, implements, resolve
+from attn_core.plugin import backend_for, checks, implements, planned, resolve
 from attn_vsa._ops.attend.args import AttendArgs
 from attn_vsa._ops.pool.args import PoolArgs
 from attn_vsa._ops.select.args import SelectArgs
@@ -26,8 +27,27 @@ def fine_backend(q: Tensor, k: Tensor, v: Tensor, block_size: int, deterministic
     return backend_for(args, backend)
 
 
-def _step(args: PoolArgs | SelectArgs | AttendArgs, backend: str) -> Any:
-    return resolve(args, backend if implements(backend, args.describe().op) else "reference")(args)
+class _Steps(NamedTuple):
+    pool: Callable[[PoolArgs], Any]
+    select: Callable[[SelectArgs], Any]
+    attend: Callable[[AttendArgs], Any]
+    are_fused: bool
+    """They read the caller's token order."""
+
+
+def _plan(
+    q: Tensor, k: Tensor, v: Tensor, block_size: int, deterministic: bool, backend: str | None, has_video: bool
+) -> _Steps:
+    """The steps run on the backend of `block_sparse_attention` if that has them, and else on their references."""
+    chosen, blocks = fine_backend(q, k, v, block_size, deterministic, backend), Blocks(block_size)
+    name = chosen if has_video and q.numel() and k.numel() and implements(chosen, "vsa_attend") else "reference"
+    means = q.new_empty(0, dtype=torch.float32)
+    return _Steps(
+        resolve(PoolArgs(q, k, v, blocks), name),
+        resolve(SelectArgs(means, means, None, 0, None, 1.0), name),
+        resolve(AttendArgs(q, k, v, None, blocks, None, 1.0), name),
+        name != "reference",
+    )
 
 
 def _keeps_all(topk: int, blocks: Blocks) -> bool:
@@ -40,24 +60,16 @@ def _keeps_all(topk: int, blocks: Blocks) -> bool:
     )
 
 
-def _steps(args: AttendArgs, topk: int, adds_coarse: bool, backend: str) -> Tensor:
-    keeps_all = _keeps_all(topk, args.blocks)
-    if adds_coarse or not keeps_all:
-        q_means, k_means, v_means = _step(
-            PoolArgs(args.q, args.k, args.v if adds_coarse else None, args.blocks), backend
-        )
-        select = SelectArgs(
-            q_means,
-            k_means,
-            v_means if adds_coarse else None,
-            args.blocks.prefix_blocks,
-            None if keeps_all else topk,
-            args.scale,
-        )
-        indices, coarse = _step(select, backend)
-        stage = {"coarse": coarse, "q_means": q_means, "k_means": k_means, "v_means": v_means} if adds_coarse else {}
-        args = args._replace(indices=None if keeps_all else indices, **stage)
-    return _step(args, backend)[0]
+def _run(steps: _Steps, args: AttendArgs, topk: int, adds_coarse: bool) -> Tensor:
+    q, k, v, blocks, scale = args.q, args.k, args.v, args.blocks, args.scale
+    count = None if _keeps_all(topk, blocks) else topk
+    if adds_coarse or count is not None:
+        means = steps.pool(PoolArgs(q, k, v if adds_coarse else None, blocks))
+        select = SelectArgs(means[0], means[1], means[2] if adds_coarse else None, blocks.prefix_blocks, count, scale)
+        indices, coarse = steps.select(select)
+        stage = {"coarse": coarse, "q_means": means[0], "k_means": means[1], "v_means": means[2]} if adds_coarse else {}
+        args = args._replace(indices=None if count is None else indices, **stage)
+    return steps.attend(args)[0]
 
 
 def attend_blocks(
@@ -74,17 +86,14 @@ def attend_blocks(
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """Each step runs on the backend of `block_sparse_attention` if that has it, and else on the step's reference."""
-    chosen = fine_backend(q, k, v, blocks.size, deterministic, backend)
-    steps = chosen if q.numel() and k.numel() and all(blocks.grid) else "reference"
+    steps = planned(_plan, (q, k, v), (blocks.size, deterministic, backend, all(blocks.grid)))
     learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, gate))
     args = AttendArgs(
         q, k, v, gate, blocks, None, scale, None, None, None, None, learns, heads_first, deterministic, backend
     )
-    is_fused = steps != "reference" and implements(steps, "vsa_attend")
-    blocks, tiling = (blocks, None) if is_fused else blocks.padded(q.device)
+    blocks, tiling = (blocks, None) if steps.are_fused else blocks.padded(q.device)
     if tiling is None:
-        return _steps(args, topk, adds_coarse, steps)
+        return _run(steps, args, topk, adds_coarse)
 
     # Each reference would make tiled copies of its own, and of all heads at once.
     kv_heads = k.shape[2] if q.numel() < _ELEMENTS_TO_SPLIT else max(1, k.shape[2] // _PARTS)
@@ -96,6 +105,6 @@ def attend_blocks(
     outs = []
     for part in zip(*parts, strict=True):
         tiled: Any = {name: tiling.tile(x) for name, x in zip(("q", "k", "v", "gate"), part, strict=False)}
-        outs.append(tiling.untile(_steps(args._replace(blocks=blocks, **tiled), topk, adds_coarse, steps)))
+        outs.append(tiling.untile(_run(steps, args._replace(blocks=blocks, **tiled), topk, adds_coarse)))
         del tiled
     return outs[0] if len(outs) == 1 else torch.cat(outs, dim=2)

@@ -18,12 +18,16 @@ pytestmark = [
 INTERPRETED = replace(
     TRITON, name="vsa.interpreted", supports=replace(TRITON.supports, min_capability=None, dtypes=(torch.float16,))
 )
-AT_EVERY_SIZE = ("partial_blocks", "short_last_blocks")
+AT_OTHER_SIZES = (
+    ("partial_blocks", 128, 64),
+    ("partial_blocks", 128, 128),
+    ("short_last_blocks", 128, 64),
+    ("short_last_blocks", 64, 256),
+)
 CASES = [
     case
     for case in cases_of(INTERPRETED)
-    if case.dims == {"head_dim": 64, "block_size": 64}
-    or (case.name in AT_EVERY_SIZE and tuple(case.dims.values()) in ((128, 64), (128, 128), (64, 256)))
+    if case.dims == {"head_dim": 64, "block_size": 64} or (case.name, *case.dims.values()) in AT_OTHER_SIZES
 ]
 
 

@@ -15,7 +15,7 @@ from attn_core._dispatch.details import Details
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MOST_PLANS = 1024
+_MOST_PLANS, _TensorGuards = 1024, torch._C._dynamo.guards.TensorGuards
 
 
 class Description(NamedTuple):
@@ -146,20 +146,20 @@ def planned(plan: Callable[..., T], tensors: tuple[torch.Tensor | None, ...], op
     """
     if torch.compiler.is_compiling():
         return plan(*tensors, *options)
-    key: tuple[object, ...] | None
     try:
-        looks = [x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
+        given = [x for x in tensors if x is not None]
         state = (torch.is_grad_enabled(), _scope.pinned, _scope.explaining, settings.fingerprint())
-        key = (plan, state, options, *map(type, options), *looks)
-        result = _plans.get(key)
-    except (AttributeError, TypeError, RuntimeError):  # bad input, which `plan` will name, or symbolic sizes
-        key = result = None
-    if result is None:
+        # The key only keeps common calls apart. The guards compare all metadata, and do so in C++.
+        key = (plan, state, options, *map(type, (*options, *tensors)), given[0].shape, given[1].shape)
+        guards, result = _plans.get(key, (None, None))
+    except (AttributeError, IndexError, TypeError, RuntimeError):  # bad input, which `plan` will name, or symbols
+        return plan(*tensors, *options)
+    if guards is None or not guards.check(*given):
         result = plan(*tensors, *options)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        if key is not None:
-            _plans[key] = result
+        if all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in given):
+            _plans[key] = _TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None), result
     return result
 
 

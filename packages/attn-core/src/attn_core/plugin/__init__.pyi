@@ -17,6 +17,7 @@ from ._dispatch import (
     device_facts,
     implements,
     load_image,
+    planned,
     resolve,
 )
 from .bench import Race, Suite
@@ -47,6 +48,7 @@ __all__ = [
     "device_facts",
     "implements",
     "load_image",
+    "planned",
     "resolve",
     "without_backward",
 ]

@@ -1,5 +1,6 @@
 """The one way to register a launcher with `torch.library`, for autograd, torch.compile and CUDA graphs."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
@@ -77,39 +78,49 @@ def _differentiable(
     name: str, signature: Signature, run: Callable[..., Any], backward: Callable[..., Any], saves: Callable[..., Any]
 ) -> tuple[Any, int, Callable[..., Any]]:
     """Gives the op its gradient. Returns the same for eager calls, the number of inputs with one, and the backward."""
-    of_backward = Signature(backward)
+    of_backward, places = Signature(backward), signature.tensors
+    others = [place for place in range(len(signature.fields)) if place not in places]
     launch = _guarded(backward, of_backward, any_address=True)
-    backward_op = _register(f"{name}_backward", of_backward, launch, lambda args, *_: args.empty_gradients())
+    op = _register(f"{name}_backward", of_backward, launch, lambda args, *_: args.empty_gradients())
     torch.library.register_autograd(f"{name}_backward", _refuse_second_derivatives)
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    def save(ctx: Any, values: Sequence[Any], arguments: Sequence[Any], output: tuple[Tensor, ...]) -> None:
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
-        kept = (*inputs, *saves(*signature.unflattened(inputs), *output))
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in kept))
-        ctx.others = [None if isinstance(value, Tensor) else value for value in kept]
+        ctx.save_for_backward(*[values[place] for place in places], *saves(*arguments, *output))
+        ctx.others = [values[place] for place in others]
 
     def differentiate(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        kept, count = (
-            [y if x is None else x for x, y in zip(ctx.saved_tensors, ctx.others, strict=True)],
-            len(signature.fields),
-        )
-        grads = () if grad_out is None else backward_op(*kept[:count], grad_out, *kept[count:])
-        return *(None if x is None else grad for x, grad in zip(kept, grads, strict=False)), *[None] * (
-            count - len(grads)
-        )
+        saved = ctx.saved_tensors
+        by_place = dict(zip([*others, *places], [*ctx.others, *saved], strict=False))
+        values = [by_place[place] for place in range(len(by_place))]
+        grads = () if grad_out is None else gradients(*signature.unflattened(values), grad_out, *saved[len(places) :])
+        return tuple([None if x is None else grad for x, grad in itertools.zip_longest(values, grads)])
+
+    def gradients(*arguments: Any) -> tuple[Tensor, ...]:
+        values = flattened(arguments)
+        return op(*values) if torch.is_grad_enabled() or _needs_dispatcher(values) else launch(values, arguments)
 
     class Recorded(torch.autograd.Function):
+        """It takes the inputs with gradients, and then all values. PyTorch spends time on each argument."""
+
         @staticmethod
-        def forward(ctx: Any, *values: Any) -> tuple[Tensor, ...]:
-            output = run(values, signature.unflattened(values))
-            save(ctx, values, output)
+        def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+            values, arguments = inputs[-1], signature.unflattened(inputs[-1])
+            save(ctx, values, arguments, output := run(values, arguments))
             return output
 
-        backward = staticmethod(differentiate)
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+            return *differentiate(ctx, *grads)[: of_backward.results], None
 
-    torch.library.register_autograd(name, differentiate, setup_context=save)
-    return Recorded.apply, of_backward.results, lambda *arguments: backward_op(*flattened(arguments))
+    torch.library.register_autograd(
+        name,
+        differentiate,
+        setup_context=lambda ctx, inputs, output: save(ctx, inputs, signature.unflattened(inputs), output),
+    )
+    # The base class's `apply` skips what only functorch needs, and such calls do not come here.
+    return super(torch.autograd.Function, Recorded).apply, of_backward.results, gradients
 
 
 def custom_op(
@@ -143,19 +154,21 @@ def custom_op(
         recorded, inputs, gradients = (
             _differentiable(name, signature, run, backward, saves) if backward else (None, len(signature.fields), None)
         )
-        tensors = [place for place, each in enumerate(signature.fields[:inputs]) if "Tensor" in each.schema_type]
         is_flat = signature.is_flat_record
 
         def call(*arguments: Any) -> Any:
             values = arguments[0] if is_flat else flattened(arguments)
-            learns = torch.is_grad_enabled() and any(values[i] is not None and values[i].requires_grad for i in tensors)
             is_traced = _needs_dispatcher(values)
-            if not learns and not is_traced:
+            if not is_traced and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*values[:inputs])):
                 return run(values, arguments)
-            values = [True if place in flags else value for place, value in enumerate(values)]
-            if learns and recorded is None:
-                values = [value.detach() if isinstance(value, Tensor) else value for value in values]
-            return op(*values) if is_traced or recorded is None else recorded(*values)
+            values = list(values)
+            for place in flags:
+                values[place] = True
+            if recorded is None:
+                values = [x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in values]
+            if is_traced:
+                return op(*values)
+            return recorded(*values[:inputs], values) if recorded else run(values, signature.unflattened(values))
 
         call.backward, call.__doc__ = gradients, launcher.__doc__  # type: ignore[attr-defined]
         return cast(F, call)

@@ -1,6 +1,7 @@
 """Reads a launcher's annotations, and converts between its records and the flat arguments of `torch.library`."""
 
 import enum
+import itertools
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -54,12 +55,16 @@ def _builder(kind: Any) -> Callable[[Iterator[Any]], Any]:
     if not _is_record(kind):
         return next
     builders = [_builder(each) for each in _hints(kind).values()]
+    if set(builders) == {next}:
+        return lambda values: kind(*itertools.islice(values, len(builders)))
     return lambda values: kind(*[build(values) for build in builders])
 
 
 def flattened(arguments: Iterable[Any]) -> list[Any]:
-    nested = [flattened(each) if isinstance(each, tuple) and _is_record(each) else [each] for each in arguments]
-    return [value for values in nested for value in values]
+    values: list[Any] = []
+    for each in arguments:
+        values += flattened(each) if isinstance(each, tuple) and _is_record(each) else (each,)
+    return values
 
 
 class Signature:
@@ -68,6 +73,7 @@ class Signature:
         returned = hints.pop("return")
         self.fields, self._builders = list(_fields(hints)), [_builder(kind) for kind in hints.values()]
         self.results = 1 if returned is Tensor else len(typing.get_args(returned))
+        self.tensors = [place for place, each in enumerate(self.fields) if "Tensor" in each.schema_type]
         first = next(iter(hints.values()))
         self.is_flat_record = len(hints) == 1 and len(getattr(first, "_fields", ())) == len(self.fields)
 

@@ -146,9 +146,8 @@ def checked_scale(scale: float | None, head_dim: int) -> float:
 
 def check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        raise TypeError(
-            f"{name} has type {type(value).__name__}; it takes an {kind.__module__.partition('.')[0]}.{kind.__name__}"
-        )
+        wanted = "a torch.Tensor" if kind is Tensor else f"an {kind.__module__.partition('.')[0]}.{kind.__name__}"
+        raise TypeError(f"{name} has type {type(value).__name__}; it takes {wanted}")
 
 
 def check_count(name: str, value: int, lowest: int, bits: int = 31) -> None:

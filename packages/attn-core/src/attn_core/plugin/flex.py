@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from attn_core.plugin.softmax import join_sink
@@ -35,7 +34,7 @@ def _fused(function: Callable[..., Any]) -> Any:
     return function if torch.compiler.is_compiling() else _compiled(function)
 
 
-def forward(args: Any) -> tuple[Tensor, Tensor]:
+def forward(args: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Takes an `attn_core.AttentionArgs`."""
     q, softcap, score_mod, seen, blocks = args.q, args.softcap, args.score_mod, args.visibility(), None
     batch, queries, heads, _ = seen.q.shape
@@ -45,7 +44,9 @@ def forward(args: Any) -> tuple[Tensor, Tensor]:
     cap = None if softcap is None else q.new_full((), softcap, dtype=torch.float32)
     slopes = None if args.alibi_slopes is None else args.alibi_slopes.contiguous()
 
-    def changed(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    def changed(
+        score: torch.Tensor, b: torch.Tensor, h: torch.Tensor, i: torch.Tensor, j: torch.Tensor
+    ) -> torch.Tensor:
         if cap is not None:
             score = cap * (score / cap).tanh()
         if slopes is not None:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_core import Sequences, attention, explain
 from attn_core.plugin import Race, checks, ranking
@@ -68,15 +67,15 @@ class Workload:
             q_offsets, k_offsets = torch.tensor(self.offsets, dtype=torch.int32, device=device)
             longest = max(b - a for each in self.offsets for a, b in itertools.pairwise(each))
             self.sequences = Sequences(q_offsets=q_offsets, k_offsets=k_offsets, longest=longest)
-        self.exact: list[Tensor] = []
+        self.exact: list[torch.Tensor] = []
 
-    def _results(self, qkv: list[Tensor], grad_out: Tensor, **options: Any) -> list[Tensor]:
+    def _results(self, qkv: list[torch.Tensor], grad_out: torch.Tensor, **options: Any) -> list[torch.Tensor]:
         leaves = [x.detach().requires_grad_(self.shape.training) for x in qkv]
         returned: Any = attention(leaves[0], leaves[1], leaves[2], **self.options, **options)
         out = returned[0] if self.shape.lse else returned
         return [out.detach(), *(torch.autograd.grad(out, leaves, grad_out) if self.shape.training else ())]
 
-    def run(self, backend: str | None, dropout: float | None = None) -> list[Tensor]:
+    def run(self, backend: str | None, dropout: float | None = None) -> list[torch.Tensor]:
         """out and, in training, the gradients."""
         dropout = self.shape.dropout if dropout is None else dropout
         return self._results(self.qkv, self.grad_out, sequences=self.sequences, dropout=dropout, backend=backend)
@@ -84,12 +83,12 @@ class Workload:
     def explain(self) -> ranking.Explanation:
         return explain(self.run, None)
 
-    def _sample(self, x: Tensor, of_keys: bool) -> Tensor:
+    def _sample(self, x: torch.Tensor, of_keys: bool) -> torch.Tensor:
         """The last sequence, and the heads of the last key head."""
         last = x[self.offsets[of_keys][-2] :] if self.shape.packed else x[-1]
         return last[None, :, -1 if of_keys else -(self.shape.heads // self.shape.kv_heads) :].float()
 
-    def error(self, name: str, results: list[Tensor]) -> float:
+    def error(self, name: str, results: list[torch.Tensor]) -> float:
         """The largest relative error on a sample. With dropout, the numbers of a call without it are compared."""
         if not all(x.isfinite().all() for x in results):
             return torch.inf

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attn_core import use_backend
@@ -23,10 +22,10 @@ _LEAST_SHARED = 0.9  # of a selection, with the reference's
 class _Selecting(steps.Step):
     """Keeps its own selection, and goes on with another if it is given one."""
 
-    own: Tensor
-    given: Tensor | None = None
+    own: torch.Tensor
+    given: torch.Tensor | None = None
 
-    def _selection(self, *arguments: Any) -> Tensor:
+    def _selection(self, *arguments: Any) -> torch.Tensor:
         self.own = super()._selection(*arguments)
         return self.own if self.given is None else self.given
 
@@ -71,9 +70,8 @@ class LayerWorkload:
         self.state.advance(dict(enumerate(count for _, count in chunks)))
         self.x = normal(tokens, config.hidden_size, dtype=torch.bfloat16)
 
-    def run(self) -> Tensor:
-        out: Tensor = self.layer(self.x, self.state)
-        return out
+    def run(self) -> torch.Tensor:
+        return self.layer(self.x, self.state)
 
     def calls(self) -> list[Any]:
         """The step's ops, each with its arguments."""
@@ -81,11 +79,11 @@ class LayerWorkload:
             self.run()
         return recorder.calls
 
-    def selection(self) -> Tensor:
+    def selection(self) -> torch.Tensor:
         (step := _Selecting(self.state, 0, self.layer._weights())).run(self.x)
         return step.own
 
-    def error(self, out: Tensor, selection: Tensor) -> float:
+    def error(self, out: torch.Tensor, selection: torch.Tensor) -> float:
         """Rounding changes a selection near its cut-off. So the reference checks that first, and then takes it."""
         step = _Selecting(self.state, 0, self.layer._weights())
         step.given = selection = selection.int().where(selection >= 0, 2**30).sort().values

@@ -154,8 +154,7 @@ class WqbReady:
     def _attend(self, **options: Any) -> Tensor:
         workload = self._attention
         rope = QueryRope(workload.positions, workload.cos_sin)
-        out: Tensor = sparse_mla(self.q, *workload.pools, sink=workload.sink, q_rope=rope, **options)
-        return out
+        return sparse_mla(self.q, *workload.pools, sink=workload.sink, q_rope=rope, **options)
 
     def in_turn(self) -> Tensor:
         self._project(slice(None))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import checks, resolve
 from attn_sparse_mla_v4._ops.checker import checked_indices
@@ -37,18 +36,18 @@ def _parts(requests: int, tokens: int, rows: int) -> Iterator[tuple[slice, slice
 
 
 def select_entries(
-    q: Tensor,
+    q: torch.Tensor,
     keys: IndexKeys,
-    weights: Tensor,
+    weights: torch.Tensor,
     k: int,
     *,
-    q_scales: Tensor | None = None,
-    row_starts: Tensor | None = None,
-    row_ends: Tensor | None = None,
-    out: Tensor | None = None,
+    q_scales: torch.Tensor | None = None,
+    row_starts: torch.Tensor | None = None,
+    row_ends: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
     max_workspace: int = _MAX_WORKSPACE,
     backend: str | None = None,
-) -> Tensor:
+) -> torch.Tensor:
     """`learned_topk` of `index_logits`, whose arguments it takes, with at most `max_workspace` bytes of logits.
 
     Returns:
@@ -58,7 +57,7 @@ def select_entries(
     requests, tokens = call.q.shape[:2]
     out = checked_indices(out, requests * tokens, k, "q", q)
     rows = _rows_at_once(requests * tokens, call.keys, max_workspace)
-    if not torch.compiler.is_compiling() and type(q) is Tensor and not q.is_meta:
+    if not torch.compiler.is_compiling() and type(q) is torch.Tensor and not q.is_meta:
         checks.check_addresses({**call._asdict(), "out": out}, (), ("out",))
     forward = resolve(call, backend)
     if not out.numel():

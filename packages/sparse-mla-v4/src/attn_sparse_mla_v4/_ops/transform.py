@@ -1,7 +1,6 @@
 """What happens to a row on its way to a quantiser, in fp32."""
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import caches, checks
 
@@ -14,19 +13,23 @@ def check_hadamard(name: str, hadamard: bool, channels: int) -> None:
         raise ValueError(f"{name} is True, which takes rows of {INDEX_DIM} channels, not {channels}")
 
 
-def walsh_hadamard(x: Tensor) -> Tensor:
+def walsh_hadamard(x: torch.Tensor) -> torch.Tensor:
     """The nearest pairs first, which is the kernels' order too."""
     size = x.shape[-1]
     for step in range(size.bit_length() - 1):
         a, b = x.unflatten(-1, (-1, 2, 1 << step)).unbind(-2)
         x = torch.stack([a + b, a - b], dim=-2).flatten(-3)
-    scaled: Tensor = x * size**-0.5
-    return scaled
+    return x * size**-0.5
 
 
 def transformed(
-    x: Tensor, gain: Tensor | None, eps: float, positions: Tensor | None, cos_sin: Tensor | None, hadamard: bool
-) -> Tensor:
+    x: torch.Tensor,
+    gain: torch.Tensor | None,
+    eps: float,
+    positions: torch.Tensor | None,
+    cos_sin: torch.Tensor | None,
+    hadamard: bool,
+) -> torch.Tensor:
     """x is [T, D] or [T, H, D]."""
     rows = x.float() if x.ndim == 3 else x.float()[:, None]
     if gain is not None:

@@ -168,8 +168,7 @@ def fp8_fp4_paged_mqa_logits(
         raise ValueError(f"q has shape {tuple(values.shape)}; it takes [batch, next_n, heads, dim]")
     batch, tokens, heads, _ = values.shape
     checks.check_tensor("weights", weights, (torch.float32,), values.device)
-    if tuple(weights.shape) != (batch * tokens, heads):
-        raise ValueError(f"weights has shape {tuple(weights.shape)}; it takes {(batch * tokens, heads)}")
+    checks.check_shape("weights", weights, (batch * tokens, heads), "one for each query and head")
     checks.check_tensor("context_lens", context_lens, (torch.int32,), values.device)
     if tuple(context_lens.shape) not in ((batch, tokens), (batch,)):
         raise ValueError(

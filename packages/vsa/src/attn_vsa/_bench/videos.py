@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.nn.functional import interpolate
 
 from attn_core.plugin.bench import relative_error
@@ -33,7 +32,7 @@ class Video:
     def __init__(self, clip: Clip, device: torch.device) -> None:
         generator = torch.Generator(device).manual_seed(0)
 
-        def normal(*shape: int) -> Tensor:
+        def normal(*shape: int) -> torch.Tensor:
             return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
 
         self.clip, self.tiling = clip, tiling.Tiling.of(clip.grid, TILE, device)
@@ -45,18 +44,18 @@ class Video:
         for number, x in enumerate(self.inputs):
             (x.add_(field) if number < 2 else x).requires_grad_()
 
-    def run(self) -> Tensor:
+    def run(self) -> torch.Tensor:
         q, k, v, *gate = self.inputs
         return video_sparse_attention(q, k, v, grid=self.clip.grid, topk=self.topk, gate=gate[0] if gate else None)
 
-    def error(self, out: Tensor, *grads: Tensor) -> float:
+    def error(self, out: torch.Tensor, *grads: torch.Tensor) -> float:
         """Of out and dq in the last head, against the fp32 reference. All the results must be finite.
 
         Only the query tiles whose choice is clearest are compared, since a peer may rank rounded scores.
         """
         lengths, size, scale = self.tiling.block_lengths, self.tiling.block_size, HEAD_DIM**-0.5
 
-        def tiled(x: Tensor) -> Tensor:
+        def tiled(x: torch.Tensor) -> torch.Tensor:
             return self.tiling.tile(x.detach()[:, :, -1:].float())
 
         q, k, v, *gate = map(tiled, self.inputs)
@@ -66,7 +65,7 @@ class Video:
         margins = ranked[:, self.topk - 1] - ranked[:, min(self.topk, len(lengths) - 1)]
         chosen = (margins / ranked.abs().amax(1)).topk(min(_CHECKED_TILES, len(lengths))).indices
 
-        def sampled(x: Tensor) -> Tensor:
+        def sampled(x: torch.Tensor) -> torch.Tensor:
             return x.unflatten(1, (-1, size))[:, chosen].flatten(1, 2)
 
         q = sampled(q).requires_grad_()

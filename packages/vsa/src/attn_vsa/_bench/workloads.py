@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from attn_core import block_sparse_attention
 from attn_core.plugin.bench import relative_error
@@ -45,7 +44,7 @@ class Workload:
         self.indices = self._draw_lists().sort().values.int()[None]
         self.counts = self.indices.new_full(self.indices.shape[:3], shape.topk)
 
-    def _draw_lists(self) -> Tensor:
+    def _draw_lists(self) -> torch.Tensor:
         heads, topk, blocks = self.shape.heads, self.shape.topk, self.blocks
         priority = torch.rand(heads, blocks, blocks, generator=self._generator, device=self.q.device)
         if self.shape.lists == "hot columns":
@@ -84,7 +83,7 @@ class Workload:
         keys = self.block_lengths[self.indices].sum(3)
         return 4 * self.shape.head_dim * float((keys * self.block_lengths).sum())
 
-    def run(self, backend: str | None, deterministic: bool = False) -> Tensor:
+    def run(self, backend: str | None, deterministic: bool = False) -> torch.Tensor:
         return block_sparse_attention(
             self.q,
             self.k,
@@ -98,12 +97,12 @@ class Workload:
         )
 
     @torch.no_grad()
-    def error(self, out: Tensor) -> float:
+    def error(self, out: torch.Tensor) -> float:
         """Against the fp32 reference on 8 query blocks of every head. All of `out` must be finite."""
         size = self.shape.block_size
         rows = torch.linspace(0, self.blocks - 1, min(8, self.blocks), device=out.device).long()
 
-        def sampled(x: Tensor) -> Tensor:
+        def sampled(x: torch.Tensor) -> torch.Tensor:
             return x.unflatten(1, (-1, size))[:, rows].flatten(1, 2).float()
 
         exact = block_sparse_attention(
@@ -117,7 +116,7 @@ class Workload:
         )
         return relative_error(sampled(out), exact) if out.isfinite().all() else torch.nan
 
-    def exact_gradients(self, grad_out: Tensor) -> tuple[Tensor, ...]:
+    def exact_gradients(self, grad_out: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Of the last head, by the fp32 reference."""
         q, k, v = (x.detach()[:, :, -1:].float().requires_grad_() for x in (self.q, self.k, self.v))
         out = block_sparse_attention(

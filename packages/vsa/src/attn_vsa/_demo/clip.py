@@ -3,7 +3,6 @@
 import math
 
 import torch
-from torch import Tensor
 
 from attn_vsa._ops.tiling import Triple
 
@@ -24,7 +23,7 @@ def first_disc_token(grid: Triple) -> Triple:
     return 0, int(row * grid[1]), int(column * grid[2])
 
 
-def _scene(grid: Triple, device: torch.device) -> tuple[Tensor, Tensor]:
+def _scene(grid: Triple, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's colour, and where its content lies in a space in which discs stand still: both [L, 3]."""
     _, height, width = grid
     aspect = torch.tensor([1, width / height], device=device)
@@ -45,15 +44,17 @@ def _scene(grid: Triple, device: torch.device) -> tuple[Tensor, Tensor]:
     return colour, content
 
 
-def moving_clip(grid: Triple, heads: int, head_dim: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def moving_clip(
+    grid: Triple, heads: int, head_dim: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """fp32 [1, L, H, D]. Tokens attend to similar content in any frame; v's first three channels are the colour."""
     generator = torch.Generator(device).manual_seed(0)
     colour, content = _scene(grid, device)
 
-    def normal(*shape: int) -> Tensor:
+    def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device)
 
-    def features() -> Tensor:
+    def features() -> torch.Tensor:
         """Unit vectors whose products fall off with the distance between two tokens' content."""
         angles = (content @ normal(3, heads * head_dim // 2) / _REACH).view(1, -1, heads, head_dim // 2)
         return torch.cat([angles.cos(), angles.sin()], dim=3) * math.sqrt(2 / head_dim)

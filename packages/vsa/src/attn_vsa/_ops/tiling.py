@@ -15,10 +15,9 @@ Triple = tuple[int, int, int]
 
 def count_blocks(prefix: Sequence[int], grid: Sequence[int], tile: Sequence[int]) -> tuple[int, int]:
     """How many blocks the prefix has, and how many the video."""
-    size, video_blocks = math.prod(tile), 1
-    for side, edge in zip(grid, tile, strict=True):
-        video_blocks *= (side + edge - 1) // edge
-    return sum((tokens + size - 1) // size for tokens in prefix), video_blocks
+    (frames, height, width), (t, y, x) = grid, tile
+    video_blocks = (frames + t - 1) // t * ((height + y - 1) // y) * ((width + x - 1) // x)
+    return sum([(tokens + t * y * x - 1) // (t * y * x) for tokens in prefix]), video_blocks
 
 
 def _fake(like: Tensor, prefix: Sequence[int], grid: Sequence[int], tile: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -93,7 +92,7 @@ class Blocks(NamedTuple):
     def counts(self) -> tuple[int, int]:
         """Of query blocks and of key blocks."""
         if self.q_lengths is None or self.k_lengths is None:
-            return (sum(count_blocks(self.prefix, self.grid, self.tile)),) * 2
+            return (self.prefix_blocks + count_blocks((), self.grid, self.tile)[1],) * 2
         return self.q_lengths.shape[0], self.k_lengths.shape[0]
 
     def padded(self, device: torch.device) -> tuple["Blocks", Tiling | None]:

@@ -10,8 +10,7 @@ Device = torch.device | str | None
 
 def _check_counts(**counts: int) -> None:
     for name, count in counts.items():
-        if not checks.is_int(count) or not 0 <= count < 2**30:
-            raise ValueError(f"{name} is {count!r}; it takes an int from 0, below 2**30")
+        checks.check_count(name, count, 0, bits=30)
 
 
 def _slices(rows: Sequence[tuple[int, int, int, int, int]], device: Device) -> Slices:
@@ -40,8 +39,7 @@ def prefix_lm(prefix: int, length: int, *, device: Device = None) -> Slices:
 def hstu(context: int, history: int, targets: int, *, group: int = 1, device: Device = None) -> Intervals:
     """Context sees context and history, and history is causal. A target sees those two, and its group causally."""
     _check_counts(context=context, history=history, targets=targets)
-    if not checks.is_int(group) or group < 1:
-        raise ValueError(f"group is {group!r}; it takes an int from 1")
+    checks.check_count("group", group, 1)
     end, row = context + history, torch.arange(context + history + targets, dtype=torch.int32, device=device)
     first = (row + 1).clamp(max=end).where(row >= context, end)
     return Intervals(torch.stack([first, (row - (row - end) % group) * (row >= end), (row + 1) * (row >= end)]))

@@ -22,16 +22,11 @@ def _check_lists(
         )
     if counts is not None:
         checks.check_tensor("counts", counts, checks.INTEGERS, device)
-        if counts.shape != rows:
-            raise ValueError(f"counts has shape {tuple(counts.shape)}; it takes [batch, heads, query blocks] = {rows}")
+        checks.check_shape("counts", counts, rows, "[batch, heads, query blocks]")
     if block_lengths is not None:
         checks.check_tensor("block_lengths", block_lengths, checks.INTEGERS, device)
         key_blocks = (k.shape[1] + block_size - 1) // block_size
-        if block_lengths.shape != (key_blocks,):
-            raise ValueError(
-                f"block_lengths has shape {tuple(block_lengths.shape)}; it takes ({key_blocks},), "
-                f"one length for each block of {block_size} keys"
-            )
+        checks.check_shape("block_lengths", block_lengths, (key_blocks,), f"a length for each {block_size} keys")
 
 
 def _check_contents(

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import Description, Out, OutRows, Rows, caches, checks
 from attn_sparse_mla_v4 import _cache, _codecs
@@ -14,8 +13,14 @@ V4_SIZES = (caches.V4.row_bytes, *INDEX_SIZES)
 
 
 def checked_cache(
-    name: str, cache: Tensor, first_name: str, first: Tensor, *, sizes: tuple[int, ...] = V4_SIZES, plain: bool = False
-) -> tuple[Tensor, int]:
+    name: str,
+    cache: torch.Tensor,
+    first_name: str,
+    first: torch.Tensor,
+    *,
+    sizes: tuple[int, ...] = V4_SIZES,
+    plain: bool = False,
+) -> tuple[torch.Tensor, int]:
     """The cache as [pages, P, bytes], or with `plain` also as [pages, P, channels]; and its channels."""
     check_beside(name, cache, (*caches.BYTES, *checks.FLOATS) if plain else caches.BYTES, first_name, first)
     is_bytes = cache.dtype in caches.BYTES
@@ -29,16 +34,16 @@ def checked_cache(
     return cache[:, :, 0], cache.shape[3]
 
 
-def is_other_than_bf16(cache: Tensor) -> bool:
+def is_other_than_bf16(cache: torch.Tensor) -> bool:
     return cache.dtype not in (torch.uint8, torch.bfloat16)
 
 
 class InsertArgs(NamedTuple):
     cache: OutRows
-    slots: Tensor
+    slots: torch.Tensor
     rows: Rows
     gain: Rows | None
-    positions: Tensor | None
+    positions: torch.Tensor | None
     cos_sin: Rows | None
     eps: float
     hadamard: bool
@@ -50,7 +55,7 @@ class InsertArgs(NamedTuple):
 
 class GatherArgs(NamedTuple):
     cache: Rows
-    slots: Tensor
+    slots: torch.Tensor
     out: OutRows
 
     def describe(self) -> Description:
@@ -59,7 +64,7 @@ class GatherArgs(NamedTuple):
 
 class GatherKeysArgs(NamedTuple):
     cache: Rows
-    slots: Tensor
+    slots: torch.Tensor
     codes: OutRows
     scales: Out
 

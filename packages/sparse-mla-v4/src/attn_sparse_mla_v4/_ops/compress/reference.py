@@ -1,7 +1,6 @@
 """The compressor's two steps in fp32."""
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import caches, checks, custom_op
 from attn_sparse_mla_v4._ops.cache.args import InsertArgs
@@ -12,7 +11,7 @@ from attn_sparse_mla_v4._ops.indices.reference import pages_of
 _ELEMENTS = 2**24  # pooled at once
 
 
-def _state_rows(ape: Tensor, values: Tensor, gates: Tensor, positions: Tensor) -> Tensor:
+def _state_rows(ape: torch.Tensor, values: torch.Tensor, gates: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return torch.cat([values.float(), gates.float() + ape[positions % len(ape)]], dim=1)
 
 
@@ -20,7 +19,7 @@ def write_state(args: SaveArgs) -> None:
     caches.scatter(args.state, args.slots, _state_rows(args.ape, args.values, args.gates, args.positions))
 
 
-def _pooled(members: Tensor, exists: Tensor, ratio: int) -> Tensor:
+def _pooled(members: torch.Tensor, exists: torch.Tensor, ratio: int) -> torch.Tensor:
     groups = members.shape[1] // ratio
     # [entries, group, member, value or gate, part, channel]. The g-th group gives its g-th part.
     members = members.unflatten(2, (2, groups, -1)).unflatten(1, (groups, ratio))

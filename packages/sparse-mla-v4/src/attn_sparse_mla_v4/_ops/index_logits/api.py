@@ -1,7 +1,6 @@
 """`index_logits`: the indexer's scores."""
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import checks
 from attn_sparse_mla_v4._ops.checker import check_beside, check_matrix, run
@@ -10,18 +9,18 @@ from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 
 
 def index_logits(
-    q: Tensor,
+    q: torch.Tensor,
     keys: IndexKeys,
-    weights: Tensor,
+    weights: torch.Tensor,
     *,
-    q_scales: Tensor | None = None,
-    row_starts: Tensor | None = None,
-    row_ends: Tensor | None = None,
+    q_scales: torch.Tensor | None = None,
+    row_starts: torch.Tensor | None = None,
+    row_ends: torch.Tensor | None = None,
     relative: bool = False,
-    out: Tensor | None = None,
+    out: torch.Tensor | None = None,
     max_sms: int | None = None,
     backend: str | None = None,
-) -> Tensor:
+) -> torch.Tensor:
     """For query t and key j: `scales[j] * sum over h of weights[t, h] * max(0, q[t, h] . codes[j])`. No gradients.
 
     Args:

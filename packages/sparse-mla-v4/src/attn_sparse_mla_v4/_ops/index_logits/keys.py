@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import caches, checks
 from attn_sparse_mla_v4._codecs import CODECS
@@ -11,7 +10,7 @@ from attn_sparse_mla_v4._codecs import CODECS
 _FP8, _MXFP4 = CODECS["index-fp8"].layout, CODECS["index-mxfp4"].layout
 
 
-def keys_of_request(codes: Tensor, block_table: Tensor | None) -> int:
+def keys_of_request(codes: torch.Tensor, block_table: torch.Tensor | None) -> int:
     """For how many a request has room. `codes` is [pages, P, bytes]; without a table there is one page."""
     return codes.shape[1] * (1 if block_table is None else block_table.shape[1])
 
@@ -20,15 +19,15 @@ def keys_of_request(codes: Tensor, block_table: Tensor | None) -> int:
 class IndexKeys:
     """Quantised keys: one list that all queries share, or pages with a list of them for each request."""
 
-    codes: Tensor
+    codes: torch.Tensor
     """e4m3 [N, D], or [pages, P, D] with a block table. For MXFP4, 64 bytes stand in the place of D."""
-    scales: Tensor
+    scales: torch.Tensor
     """fp32 [N] or [pages, P]; for MXFP4, int32."""
-    block_table: Tensor | None = None
+    block_table: torch.Tensor | None = None
     """int32 [B, M]. Key j of request b is row j % P of page block_table[b, j // P]. One out of range holds zeros."""
 
     @staticmethod
-    def from_cache(cache: Tensor, block_table: Tensor) -> "IndexKeys":
+    def from_cache(cache: torch.Tensor, block_table: torch.Tensor) -> "IndexKeys":
         """Views of an "index-fp8" or "index-mxfp4" cache."""
         checks.check_tensor("cache", cache, caches.BYTES, None)
         if cache.ndim != 4 or cache.shape[2] != 1 or cache.shape[3] not in (_FP8.row_bytes, _MXFP4.row_bytes):

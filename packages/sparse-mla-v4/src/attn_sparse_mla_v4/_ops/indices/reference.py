@@ -1,20 +1,19 @@
 """Both ops in plain PyTorch."""
 
 import torch
-from torch import Tensor
 
 from attn_core.plugin import custom_op
 from attn_sparse_mla_v4._ops.indices.args import CombineArgs, SlotsArgs
 
 
-def pages_of(block_table: Tensor, sequences: Tensor, rows: Tensor, page_size: int) -> Tensor:
+def pages_of(block_table: torch.Tensor, sequences: torch.Tensor, rows: torch.Tensor, page_size: int) -> torch.Tensor:
     """The page of each sequence's row, or -1 if the table has no place for it."""
     columns = rows.long() // page_size
     is_listed = (sequences >= 0) & (sequences < len(block_table)) & (columns >= 0) & (columns < block_table.shape[1])
     return block_table[sequences * is_listed, columns * is_listed].long().where(is_listed, -1)
 
 
-def index_or_none(indices: Tensor) -> Tensor:
+def index_or_none(indices: torch.Tensor) -> torch.Tensor:
     return indices.where((indices >= 0) & (indices < 2**31), -1)
 
 

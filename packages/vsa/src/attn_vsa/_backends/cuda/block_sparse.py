@@ -1,7 +1,6 @@
 """`block_sparse_attention` on the image of the device."""
 
 import torch
-from torch import Tensor
 
 from attn_core import BlockSparseArgs
 from attn_core.plugin import custom_op
@@ -13,7 +12,9 @@ def _pattern(args: BlockSparseArgs) -> kernels.Pattern:
     return kernels.Pattern(None, None, args.block_size, args.block_lengths, args.indices, args.counts, 0)
 
 
-def _backward(args: BlockSparseArgs, grad_out: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _backward(
+    args: BlockSparseArgs, grad_out: torch.Tensor, out: torch.Tensor, lse: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     grads, grad_out, pattern = args.empty_gradients(), loadable(grad_out), _pattern(args)
     statistics = kernels.row_statistics(grad_out, loadable(out), lse, pattern)
     kernels.differentiate(
@@ -23,9 +24,9 @@ def _backward(args: BlockSparseArgs, grad_out: Tensor, out: Tensor, lse: Tensor)
 
 
 @custom_op("attn_vsa::cuda_forward", backward=_backward)
-def forward(args: BlockSparseArgs) -> tuple[Tensor, Tensor]:
-    q = loadable(args.q)
+def forward(args: BlockSparseArgs) -> tuple[torch.Tensor, torch.Tensor]:
+    q, k, v = loadable(args.q), loadable(args.k), loadable(args.v)
     out = torch.empty_like(q, memory_format=torch.contiguous_format)
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32) if args.with_lse else None
-    kernels.attend(q, loadable(args.k), loadable(args.v), _pattern(args), args.scale, out, lse)
+    lse = q.new_empty(*q.shape[:3], dtype=torch.float32) if args.with_lse else None
+    kernels.attend(q, k, v, _pattern(args), args.scale, out, lse)
     return out, out if lse is None else lse

@@ -10,14 +10,21 @@ from attn_vsa._ops import coarse
 from attn_vsa._ops.select.args import SelectArgs
 
 
+def _rows(x: Tensor, first: int, last: int) -> Tensor:
+    """Most calls have one run, and a view costs host time."""
+    return x if first <= 0 and last == x.shape[2] else x[:, :, max(first, 0) : last]
+
+
 def select_with(write_lists: Callable[[Tensor, int, Tensor], None], args: SelectArgs) -> tuple[Tensor, Tensor]:
     """`write_lists(scores, prefix_blocks, lists)` is the top-k."""
-    (indices, output), lead = args.empty_results(), args.prefix_blocks
-    for first, last in coarse.row_chunks(lead if args.v_means is None else 0, args.q_means.shape[2]):
-        scores = coarse.block_scores(args.q_means[:, :, first:last], args.k_means, args.scale)
+    (indices, output), lead, blocks = args.empty_results(), args.prefix_blocks, args.q_means.shape[2]
+    for first, last in coarse.row_chunks(lead if args.v_means is None else 0, blocks):
+        scores = coarse.block_scores(_rows(args.q_means, first, last), args.k_means, args.scale)
         if indices.numel() and last > lead:
-            write_lists(scores[:, :, max(lead - first, 0) :], lead, indices[:, :, max(first - lead, 0) : last - lead])
-        if args.v_means is not None:
+            write_lists(_rows(scores, lead - first, last - first), lead, _rows(indices, first - lead, last - lead))
+        if args.v_means is not None and last - first == blocks:
+            output = coarse.coarse_output(scores, args.v_means)
+        elif args.v_means is not None:
             output[:, :, first:last] = coarse.coarse_output(scores, args.v_means)
         del scores
     return indices, output

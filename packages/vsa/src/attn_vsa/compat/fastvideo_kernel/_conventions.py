@@ -18,8 +18,7 @@ def backend_for(q: Tensor) -> str | None:
 
 
 def checked(name: str, x: Tensor, *ranks: int) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} has type {type(x).__name__}; it takes a torch.Tensor")
+    checks.check_type(name, x, Tensor)
     if x.ndim not in ranks:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; it takes {' or '.join(map(str, ranks))} dimensions")
     return x

@@ -65,8 +65,7 @@ def block_sparse_attn_varlen(
     """q, k, v and the result are [tokens, H, D] in tile order. Each list has one tensor for each sequence."""
     q, k, v = (checked(name, x, 3) for name, x in zip("qkv", (q, k, v), strict=True))
     block_size = checks.checked_block_size(block_size)
-    if v.shape != k.shape:
-        raise ValueError(f"v has shape {tuple(v.shape)}; it takes k's, {tuple(k.shape)}")
+    checks.check_shape("v", v, tuple(k.shape), "k's")
     q_bounds, k_bounds = (
         integers("cu_seqlens_q", cu_seqlens_q, 1, q.device),
         integers("cu_seqlens_kv", cu_seqlens_kv, 1, q.device),
