@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from attn_core import BackendWarning, UnsupportedError, attention, explain, use_backend
+from attn_core import BackendWarning, UnsupportedError, attention, block_sparse_attention, explain, use_backend
 from attn_core._dispatch.declarations import Call
 from attn_core._dispatch.devices import Device, describe
 from attn_core._dispatch.resolution import choose, explain_call

@@ -1,5 +1,5 @@
 // From the arguments of the image's functions to the kernels' parameters.
-// `attn_vsa.backends.native` has checked shapes, dtypes and alignment.
+// `attn_vsa._backends.cuda` has checked shapes, dtypes and alignment.
 #pragma once
 
 #include <cutlass/numeric_types.h>

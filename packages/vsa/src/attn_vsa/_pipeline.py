@@ -31,8 +31,7 @@ class _Steps(NamedTuple):
     pool: Callable[[PoolArgs], Any]
     select: Callable[[SelectArgs], Any]
     attend: Callable[[AttendArgs], Any]
-    are_fused: bool
-    """They read the caller's token order."""
+    are_fused: bool  # they read the caller's token order
 
 
 def _plan(

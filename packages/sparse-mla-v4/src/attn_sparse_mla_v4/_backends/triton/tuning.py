@@ -6,10 +6,7 @@ import torch
 
 from attn_sparse_mla_v4._backends.schedule import Tiling
 
-
-@functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
+capability = functools.cache(torch.cuda.get_device_capability)
 
 
 def attention(q: torch.Tensor, is_raw: bool) -> dict[Tiling, dict[str, int]]:

@@ -1,7 +1,7 @@
 """Workspaces and launches of the attention kernels. Activations must have passed through `loadable`."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,9 +29,7 @@ class Pattern(NamedTuple):
     """So many leading query blocks see everything, and have no row in `indices`."""
 
 
-@functools.cache
-def image_of(device: torch.device) -> Any:
-    return load_image("attn_vsa", device)
+image_of = functools.cache(functools.partial(load_image, "attn_vsa"))
 
 
 @functools.lru_cache(maxsize=1024)

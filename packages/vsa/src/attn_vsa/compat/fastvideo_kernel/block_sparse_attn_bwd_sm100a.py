@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_core import BlockSparseArgs
-from attn_core.plugin import resolve
+from attn_core.plugin import checks, resolve
 from attn_vsa.compat.fastvideo_kernel import _conventions
 from attn_vsa.compat.fastvideo_kernel.block_sparse_attn_sm100a import (
     block_sparse_attn_sm100a,
@@ -35,8 +35,9 @@ def block_sparse_attn_backward_sm100a(
     variable_block_sizes: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dq, dk and dv, each [B, H, S, D]. Unless `o` and `lse` are as the forward returns them, it runs again."""
-    if _conventions.checked("grad_o", grad_o, 4).shape != _conventions.checked("q", q, 4).shape:
-        raise ValueError(f"grad_o has shape {tuple(grad_o.shape)}; it takes q's, {tuple(q.shape)}")
+    checks.check_shape(
+        "grad_o", _conventions.checked("grad_o", grad_o, 4), tuple(_conventions.checked("q", q, 4).shape), "q's"
+    )
     block_size = implied_block_size(k, variable_block_sizes)
     with torch.enable_grad():
         leaves = [
