@@ -53,7 +53,7 @@ SHARED = [
         ({"indices": ints(1, 4, 2, 1, device="meta")}, "indices is on device meta"),
         ({"counts": ints(1, 4)}, r"counts has shape \(1, 4\); it takes .* \(1, 4, 2\)"),
         ({"counts": 1}, "counts has type int"),
-        ({"block_lengths": ints(3)}, r"block_lengths has shape \(3,\); it takes \(2,\)"),
+        ({"block_lengths": ints(3)}, r"block_lengths has shape \(3,\); it takes .* \(2,\)"),
     ],
 )
 def test_block_sparse_attention(change, message):
