@@ -18,6 +18,7 @@ struct RunParams {
   int first_token, tokens;
 };
 
+// A segment of the prefix: its tiles are runs of consecutive tokens.
 __global__ void __launch_bounds__(kThreads) describe_runs(const __grid_constant__ RunParams p) {
   const int block = blockIdx.x * kThreads + threadIdx.x, shift = p.blocks.tile_shift;
   if (block >= p.blocks.count) return;
@@ -33,11 +34,13 @@ struct BoxParams {
   Tiling tiling;
 };
 
+// The video: its tiles are boxes of the grid.
 __global__ void __launch_bounds__(kThreads) describe_boxes(const __grid_constant__ BoxParams p) {
   const int block = blockIdx.x * kThreads + threadIdx.x, shift = p.blocks.tile_shift;
   if (block >= p.blocks.count) return;
   int length = 0;
   for (int tile = 0; tile < 1 << shift; ++tile) {
+    // Find the box's corner. Its class has a bit for each axis on which the grid cuts it short.
     int corner[3], box_class = 0, tokens = 1;
 #pragma unroll
     for (int axis = 0, block_rest = block, tile_rest = tile; axis < 3; ++axis) {

@@ -20,20 +20,26 @@ class Keys {
   const Item item;
 
   __device__ explicit Keys(const Params& p) : item(p, Shape::kRows) {
+    // The key tiles that the band of the CTA's queries touches, and this split's share of them.
     const int top = p.pack.div(item.tile * Shape::kRows);
     const int bottom = min(p.pack.div((item.tile + 1) * Shape::kRows - 1), item.queries - 1);
     const int first = low(p, top) / kKeys, last = top > bottom ? 0 : (max(high(p, bottom), 0) + kKeys - 1) / kKeys;
     int share, longer;
     p.splits(share, longer, max(last - first, 0));
     begin_ = first + item.split * share + min(item.split, longer), end_ = begin_ + share + (item.split < longer);
+
+    // The tiles that lie inside every query's band.
     full_begin_ = (low(p, bottom) + kKeys - 1) / kKeys, full_end_ = p.page_table ? 0 : max(high(p, top), 0) / kKeys;
 
+    // Where the sequence's K and V start. With pages, each row is looked up instead.
     const int head = p.units_per_kv_head.div(item.unit);
     const auto start = [&](const Heads& x) {
       const int64_t sequence = p.page_table ? 0 : item.sequence * x.batch_stride + item.first_key * x.token_stride;
       return x.data + sequence + head * x.head_stride;
     };
     k_ = start(p.k), v_ = start(p.v);
+
+    // The tiles that load without bounds checks, and those of them that also need no mask, softcap or ALiBi.
     whole_end_ = p.page_table || p.results.dim < Shape::kDim ? 0 : item.keys / kKeys;
     run_end_ = p.softcap > 0 || p.slopes ? 0 : min(min(end_, full_end_), whole_end_);
     pages_ = p.page_table + item.sequence * p.table_stride;
@@ -65,6 +71,8 @@ class Keys {
     const int query = min(p.pack.div(row), item.queries - 1), first = tile.number * kKeys;
 #pragma unroll
     for (uint32_t& word : words) word = p.mask.kind == Mask::kNone ? ~0u : 0;
+
+    // Slices: the union of those that contain the lane's query.
     if (p.mask.kind == Mask::kSlices) {
       const Span queries{__shfl_sync(kWholeWarp, query, 0), __shfl_sync(kWholeWarp, query, 31)};
       p.mask.for_each_slice(queries, {first, first + kKeys - 1}, [&](const Slice& slice) {
@@ -74,6 +82,8 @@ class Keys {
           words[i] |= range_bits(slice.low(query), slice.high(query), first + 32 * i);
       });
     }
+
+    // Other masks give their bits. The band and missing pages then take bits away.
 #pragma unroll
     for (int i = 0; i < Shape::kWords; ++i) {
       const int key = first + 32 * i;
@@ -97,6 +107,7 @@ class Keys {
     if (p.plan.words) {
 #pragma unroll 1
       do {
+        // Each lane searches one word of the plan, so the warp covers 1024 tiles at once.
         const int word = number / 32 + lane_id();
         const uint2 mine = words_[min(word, p.plan.count - 1)];
         const uint32_t left = mine.x & ~0u << (lane_id() ? 0 : number % 32), bit = (__ffs(left) - 1) % 32u;

@@ -34,6 +34,8 @@ __global__ void __launch_bounds__(kThreads) attention_merge(const __grid_constan
       batch[i] = exists ? *reinterpret_cast<const float4*>(parts + (first + i) * results.dim) : float4{};
       top = fmaxf(top, sizes[i]);
     }
+
+    // Rescale the sums to the largest lse so far, and add the batch.
     const float kept = fast_exp2(offset - top);
     offset = top, total *= kept, sum = {sum.x * kept, sum.y * kept, sum.z * kept, sum.w * kept};
 #pragma unroll
@@ -44,6 +46,8 @@ __global__ void __launch_bounds__(kThreads) attention_merge(const __grid_constan
              fmaf(weight, batch[i].w, sum.w)};
     }
   }
+
+  // Normalise, with the sink, and store.
   const Ending ending(offset, total, results.sink ? results.sink[row % results.heads] * kLog2e : -kInfinity);
   const float m = ending.multiplier;
   *reinterpret_cast<uint2*>(results.out + row * results.dim + channel) = {pack<T>(sum.x * m, sum.y * m),

@@ -24,6 +24,7 @@ __global__ void __launch_bounds__(kThreads) attention_plan(const __grid_constant
 
   bool sees_any = false, sees_all = p.mask.kind != Mask::kSlices;
   if (p.mask.kind == Mask::kSlices) {
+    // A slice is convex, so its corners decide.
     const Span keys{32 * word * p.tile_keys, 32 * (word + 1) * p.tile_keys - 1};
     p.mask.for_each_slice(queries, keys, [&](const Slice& slice) {
       const int top = max(queries.first, slice.q0), bottom = min(queries.last, slice.q1 - 1);
@@ -32,6 +33,7 @@ __global__ void __launch_bounds__(kThreads) attention_plan(const __grid_constant
           top == queries.first && bottom == queries.last && slice.low(bottom) <= first && slice.high(top) >= end;
     });
   } else {
+    // Other masks are read 32 keys at a time, for one query of each block.
     const int step = p.mask.block_queries.divisor;
     for (int query = queries.first / step * step; query <= queries.last; query += step) {
       for (int key = first; key < end; key += 32) {
@@ -40,6 +42,8 @@ __global__ void __launch_bounds__(kThreads) attention_plan(const __grid_constant
       }
     }
   }
+
+  // A word of the plan has a bit for each tile that is not empty, and one for each that is full.
   const uint32_t any = __ballot_sync(kWholeWarp, sees_any && first < end), all = __ballot_sync(kWholeWarp, sees_all);
   if (lane_id() == 0) p.plan.of_tile(batch, head, tile)[word] = {any, any & all};
 }

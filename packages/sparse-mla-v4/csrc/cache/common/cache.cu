@@ -17,12 +17,17 @@ struct WriteParams {
   int64_t count;
 };
 
+// `kLanes` neighbouring lanes take a row.
 template <class T, int kLanes>
 __global__ void __launch_bounds__(kThreads) v4_insert_rows(const __grid_constant__ WriteParams<T> p) {
   take_turn();
+
+  // Lanes beyond the last row repeat it without a slot, because the whole warp takes part in the shuffles.
   const int64_t number = thread_number() / kLanes, row = min(number, p.count - 1);
   const Place place = p.cache.at(number == row ? p.slots[row] : -1);
   if (!__any_sync(kWholeWarp, place.data != nullptr)) return;
+
+  // Load, apply the norm and the rotations, then quantise into the slot.
   Piece piece = Piece::load(p.rows.at(row) + lane_id() % kLanes * kPiece);
   p.transform.template apply<kLanes>(piece, p.transform.rotation.of(row));
   p.cache.template store<kLanes>(piece, place);
@@ -67,6 +72,7 @@ __device__ uint4 decoded(Layout layout, Place place, int channel) {
   return mla::from_e4m3(codes.x, codes.y, scale);
 }
 
+// Dequantises rows to bf16. A slot that is out of range gives zeros.
 __global__ void __launch_bounds__(kThreads) v4_gather_rows(const __grid_constant__ ReadParams p) {
   take_turn();
   const int64_t row = thread_number() / p.pieces;
@@ -81,6 +87,7 @@ __global__ void __launch_bounds__(kThreads) v4_gather_rows(const __grid_constant
   out[0] = first, out[p.pieces] = second;
 }
 
+// Copies the indexer's keys out as they are stored: codes and scales.
 __global__ void __launch_bounds__(kThreads) v4_gather_index_keys(const __grid_constant__ ReadParams p) {
   take_turn();
   const int64_t row = thread_number() / p.pieces;

@@ -12,6 +12,7 @@ struct SaveParams {
   Integers slots;
 };
 
+// Keeps a token's projections in the state, for an entry that a later step completes.
 template <class T>
 __global__ void __launch_bounds__(kSaveThreads) v4_save_state(const __grid_constant__ SaveParams<T> p) {
   take_turn();
@@ -19,11 +20,14 @@ __global__ void __launch_bounds__(kSaveThreads) v4_save_state(const __grid_const
   if (p.rows.is_kept(slot)) p.rows.save(blockIdx.x, slot, threadIdx.x, kSaveThreads);
 }
 
+// The token that completes an entry writes it.
 template <class T, int kChannels>
 __global__ void __launch_bounds__(kChannels / 4) v4_compress(const __grid_constant__ Compressor<T, kChannels> p) {
   __shared__ __align__(16) float pooled[kChannels];
   take_turn();
   if (!p.writes_entry(blockIdx.x)) return;
+
+  // Each thread pools four channels. Then one warp normalises, rotates and stores the entry.
   p.pooled(blockIdx.x, 4 * threadIdx.x).store(pooled + 4 * threadIdx.x);
   __syncthreads();
   if (threadIdx.x < 32) p.finish(blockIdx.x, pooled);

@@ -24,6 +24,7 @@ class Mainloop : public Role<Memory> {
     return first_row<Tile>(wave) + threadIdx.x % 128 / 32 * 16;
   }
 
+  // Accumulates one output tile over all steps along K.
   template <class Tile, Scaling kScaling, int kCount>
   __device__ void mainloop(const Gemm& p, float (&total)[Tile::kWaves][kCount]) {
     int step = 0;
@@ -57,6 +58,7 @@ class Mainloop : public Role<Memory> {
     return stage;
   }
 
+  // Issues the four WGMMAs of one stage for 64 rows, as one commit group.
   template <class Tile, class Instruction, int kCount>
   __device__ void issue(float (&sum)[kCount], uint32_t stage, int wave, bool accumulate) {
     const uint64_t x = wgmma::advance(this->shared_.x[stage].channels(0), 128 * first_row<Tile>(wave));
@@ -70,6 +72,7 @@ class Mainloop : public Role<Memory> {
     deep_gemm::ptx::warpgroup_commit_batch();
   }
 
+  // A bf16 step: the tensor cores accumulate straight into the total.
   template <class Tile, int kCount>
   __device__ void add_unscaled(float (&total)[Tile::kWaves][kCount]) {
     using Instruction = typename deep_gemm::mma::sm90::BF16MMASelector<Tile::kColumns>::type;
@@ -82,6 +85,7 @@ class Mainloop : public Role<Memory> {
     this->shared_.free[stage].arrive();
   }
 
+  // FP8 steps: each has its own scales, so it gets an accumulator of its own, which is then promoted into the total.
   template <class Tile, Scaling kScaling, int kSteps, int kCount>
   __device__ void add_scaled(float (&total)[Tile::kWaves][kCount]) {
     using Instruction = typename deep_gemm::mma::sm90::FP8MMASelector<Tile::kColumns>::type;
@@ -92,6 +96,7 @@ class Mainloop : public Role<Memory> {
     for (uint32_t& stage : stages) stage = next_stage();
 #pragma unroll
     for (int wave = 0; wave < Tile::kWaves; ++wave) {
+      // Issue the MMAs, and read the rows' scales while they run.
       float sums[kSteps][kCount], of_row[kSteps][2];
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
@@ -99,6 +104,8 @@ class Mainloop : public Role<Memory> {
         const float* scales = shared.row_scales[stages[i]] + first_row<Tile>(wave);
         of_row[i][0] = scales[accumulator_row(0)], of_row[i][1] = scales[accumulator_row(1)];
       }
+
+      // Promote. The last wave releases each stage as soon as it has read the stage's scales.
       deep_gemm::ptx::warpgroup_wait<0>();
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {

@@ -72,6 +72,7 @@ class Scorer {
       const auto [request, first_row, rows, first, last] = p_.item<kBlock, kTileKeys>(number);
       if (first == last) continue;
 
+      // Prologue: load the item's queries and its first tiles of keys.
       __syncthreads();  // no MMA reads the last item's queries any more
       load_queries(first_row, rows);
       for (int tile = first; tile < min(first + kAhead, last); ++tile) load(request, tile, tiles_ + tile - first, last);
@@ -79,6 +80,8 @@ class Scorer {
       const int group = warp_ / 4;
       queries_.template take<kIsMxfp4>(p_, first_row, rows, group * kQueries, shared_.q_scales[group]);
       if (!kIsMxfp4) shared_.q_ready.wait(turn++ % 2);
+
+      // Mainloop: load `kAhead` tiles ahead of the one that is scored.
       for (int tile = first; tile < last; ++tile, ++tiles_) {
         if (tile + kAhead < last) load(request, tile + kAhead, tiles_ + kAhead, last);
         score(tile);
@@ -111,12 +114,14 @@ class Scorer {
     const bool is_there = p_.exists(page, first + key);
     const float* scale = p_.scales + (is_there ? page * p_.scale_stride + first + key : 0);
     if constexpr (kIsMxfp4) {
+      // MXFP4 goes through registers, where it is widened.
       const HalfRow half = is_there ? HalfRow::load(p_.codes.at(page, first + key), scale) : HalfRow{};
       if (kGroups == 1 && tile + kPrefetched < last) prefetch_tile(request, tile + kPrefetched, key);
       shared_.free[stage].wait(~(count / Shared::kStages) & 1);
       half.widen(shared_.keys[stage], shared_.scales[stage], key);
       shared_.filled[stage].arrive();
     } else {
+      // FP8 codes come by TMA, and their scales by cp.async.
       shared_.free[stage].wait(~(count / Shared::kStages) & 1);
       copy_async<4>(&shared_.scales[stage][key], scale, is_there);
       shared_.filled[stage].arrive_after_copies();
@@ -138,6 +143,8 @@ class Scorer {
   __device__ void score(int tile) {
     const uint32_t stage = tiles_ % Shared::kStages, key = accumulator_row(lane_id() % 2);
     shared_.filled[stage].wait(tiles_ / Shared::kStages % 2);
+
+    // S = K Q^T, over 128 channels.
     float x[kQueries * kHeads / 2];
     cute::warpgroup_arrive();
 #pragma unroll
@@ -149,6 +156,8 @@ class Scorer {
     const float scale = shared_.scales[stage][key];
     cute::warpgroup_wait<0>();
     wgmma::pin(x);
+
+    // Release the stage. Then apply the ReLU and the weights, sum over heads, and store.
     shared_.free[stage].arrive();
     queries_.store(x, scale, tile * kTileKeys + key);
   }

@@ -16,11 +16,13 @@ struct SlotParams {
   int width;
 };
 
+// Translates selected entries into cache slots through the block table. What has no slot becomes -1.
 __global__ void __launch_bounds__(kThreads) v4_entry_slots(const __grid_constant__ SlotParams p) {
   constexpr int kAtOnce = 4;
   take_turn();
   const int64_t sequence = p.sequences[blockIdx.x];
   for (int first = threadIdx.x; first < p.width; first += kAtOnce * kThreads) {
+    // Look up four entries before storing any, so that the loads overlap.
     int2 places[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -49,6 +51,7 @@ struct CombineParams {
   int selected, window;
 };
 
+// Lists a token's selected entries, then the keys of its window, then -1 to the end of the row.
 __global__ void __launch_bounds__(kThreads) v4_combine_indices(const __grid_constant__ CombineParams p) {
   take_turn();
   const int token = blockIdx.x, entries = min(max(p.counts[token], 0), p.selected);

@@ -1,4 +1,4 @@
-// The operands of FP8 products: activations, the indexer's queries, and widened MXFP4 weights.
+// The operands of FP8 GEMMs: activations, the indexer's queries, and widened MXFP4 weights.
 #include "quantize.cuh"
 
 namespace attn::v4 {
@@ -41,6 +41,8 @@ __global__ void __launch_bounds__(kThreads) v4_index_queries(const __grid_consta
   const float* cos_sin = p.transform.rotation.of(token);
   for (int first = 0; first < p.heads; first += kRowsPerCta * kAtOnce) {
     const auto head_of = [&](int i) { return first + i * kRowsPerCta + int(threadIdx.x) / kIndexLanes; };
+
+    // Load four heads before using any, so that the loads overlap.
     uint4 words[kAtOnce][2];
     Bf16 weights[kAtOnce];
 #pragma unroll
@@ -49,6 +51,8 @@ __global__ void __launch_bounds__(kThreads) v4_index_queries(const __grid_consta
       const uint4* source = reinterpret_cast<const uint4*>(p.q.at(token, head)) + 2 * lane;
       words[i][0] = source[0], words[i][1] = source[1], weights[i] = p.weights.at(token)[head * p.weights.stride];
     }
+
+    // Rotate and quantise each head, and fold its scale into its weight.
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int64_t row = token * p.heads + head_of(i);
@@ -90,6 +94,8 @@ __global__ void __launch_bounds__(kThreads) v4_widen(const __grid_constant__ Wid
   if (number >= p.count) return;
   int row, block;
   p.blocks(row, block, number);
+
+  // Four blocks share one exponent. Each block folds its distance from that exponent into its e4m3 codes.
   const uint4 codes = reinterpret_cast<const uint4*>(p.codes.at(row))[block];
   const uint32_t word = p.scales.at(row)[block / 4 * p.scales.stride], exponent = Widener::common_exponent(word);
   const Widener widen(int(word >> block % 4 * 8 & 255) - int(exponent));

@@ -23,6 +23,7 @@ struct Epilogue {
     if (p.results.fp8_values.data) fp8(rotations);
   }
 
+  // One split of a query: fp32 sums for the merge kernel.
   __device__ void partial() const {
     for_each_head([&](int half, int head, bool exists) {
       if (!exists) return;
@@ -33,6 +34,7 @@ struct Epilogue {
     });
   }
 
+  // The bf16 output, in streaming stores of 16 bytes.
   __device__ void bf16() const {
     for_each_head([&](int half, int head, bool exists) {
       Bf16* destination = p.results.out.at(item.row, head) + first_channel;
@@ -54,6 +56,8 @@ struct Epilogue {
         sum[i] = x.x, sum[i + 1] = x.y;
       }
     }
+
+    // Quantise, with one exponent for each 128 channels.
     for_each_head([&](int half, int head, bool exists) {
       uint8_t* codes = p.results.fp8_values.at(item.row, head) + first_channel;
       uint8_t* exponents = reinterpret_cast<uint8_t*>(p.results.fp8_scales.at(item.row, head)) + first_channel / 128;
@@ -78,10 +82,13 @@ struct Epilogue {
 
   // Quantises 128 channels of a head, whose pairs are four elements apart in x, and returns their exponent.
   __device__ static uint32_t quantise(const float* x, uint8_t* codes, bool exists) {
+    // The block's exponent, from its largest magnitude.
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < 64; i += 4) largest = fmaxf(largest, fmaxf(fabsf(x[i]), fabsf(x[i + 1])));
     const uint32_t exponent = output_exponent(quad_max(largest));
+
+    // Convert to e4m3, and transpose within the quad, so that each lane stores 16 consecutive channels.
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       uint32_t words[4];

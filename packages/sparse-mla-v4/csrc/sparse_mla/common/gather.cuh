@@ -25,6 +25,8 @@ class Gather {
     for (uint32_t number = Ring::first_item(), turn = 0; number < p_.items; number += Ring::item_stride(), ++turn) {
       const Item item = Ring::item(p_, number);
       const bool has_query = await(item.row);
+
+      // Take this split's share of the query's steps. A split that gets none still sends one, fully masked.
       Tiles tiles{{uniform(p_.pools[0].length(item.row)), uniform(p_.pools[1].length(item.row))}};
       const uint32_t total = has_query ? tiles.of_pool(0) + tiles.of_pool(1) : 0;
       int share, longer;
@@ -64,6 +66,7 @@ class Gather {
     return is_yes;
   }
 
+  // One thread answers for the whole warpgroup.
   template <class Question>
   __device__ bool ask_one_thread(Question question) {
     if (fresh_thread() == 0) ring_.answer = both_say(question());
@@ -121,6 +124,7 @@ class Gather {
     return position < length ? __ldca(pool.indices + row * pool.index_stride + position) : -1;
   }
 
+  // From a slot to its row's addresses. An invalid slot gets a harmless address, and no bit in the mask.
   __device__ Rows locate(const Pool& pool, uint32_t slot) const {
     const bool is_valid = slot < pool.slots;
     int page, row;
@@ -131,6 +135,7 @@ class Gather {
     return {data, scales, __ballot_sync(kWholeWarp, is_valid)};
   }
 
+  // Fills the next stage with a tile of keys, its mask, and whether it ends the item.
   __device__ void copy_keys(const Rows& rows, int of_batch, bool is_fp8, bool is_last) {
     TileInfo& info = ring_.infos[writer_.claim()];
     const uint32_t thread = fresh_thread();

@@ -19,6 +19,7 @@ __device__ float warp_max(float x) {
   return x;
 }
 
+// Turns the rotary channels back, and quantises with one exponent for the warp's 128 channels.
 __device__ void store_fp8(const Results& results, int row, int head, int channel, float2 low, float2 high) {
   const float* cos_sin = results.rotation.of(row);
   if (const int pair = (channel - (kValueDim - kRotaryDim)) / 2; cos_sin && pair >= 0) {
@@ -37,6 +38,7 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_con
   const float2* statistics = p.partials.statistics + int64_t{blockIdx.x} * splits;
   const float4* parts = reinterpret_cast<const float4*>(p.partials.out) + int64_t{blockIdx.x} * splits * kThreads;
 
+  // Let the next kernel start, and wait for the splits.
   cudaTriggerProgrammaticLaunchCompletion();
   cudaGridDependencySynchronize();
   const float sink = sink_of(p.results, head);
@@ -53,6 +55,8 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_con
     for (int i = 0; i < kBatch; ++i) {
       batch[i] = first + i < splits ? __ldcg(parts + (first + i) * kThreads + threadIdx.x) : float4{};
     }
+
+    // Rescale the sums to the largest lse so far, and add the batch.
     const float offset = fmaxf(softmax.offset, warp_max(mine.x)), factor = fast_exp2(softmax.offset - offset);
     softmax = {offset, softmax.total * factor, fmaxf(softmax.largest, warp_max(mine.y))};
     sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
@@ -66,6 +70,7 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_con
     }
   }
 
+  // Normalise, with the sink, and store.
   const float multiplier = softmax.multiplier(sink);
   const float2 low{sum.x * multiplier, sum.y * multiplier}, high{sum.z * multiplier, sum.w * multiplier};
   if (threadIdx.x == 0) store_statistics(p.results, row, head, softmax.statistics());

@@ -56,6 +56,7 @@ class OnlineSoftmax {
 
   // Sets x to the logits less their offsets, and returns the factors for the sums so far.
   __device__ float2 to_exponents(const Scores& scores, Mask valid, bool is_first, Scores& x) {
+    // Try the offsets as they are. They move only for a first tile, a masked one, or a logit beyond the headroom.
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) x[i] = fmaf(scores[i], of(i).scale, -of(i).offset);
     const float one = fmaxf(heads_[0].excess, largest_of(x, 0)), other = fmaxf(heads_[1].excess, largest_of(x, 1));
@@ -67,11 +68,13 @@ class OnlineSoftmax {
     return {1, 1};
   }
 
+  // P = exp2(x), added to the row sums and rounded to bf16.
   __device__ void weigh(const Scores& exponents, Weights& weights) {
 #pragma unroll
     for (int i = 0; i < kRows / 2; i += 2) weights[i / 2] = of(i).template weigh<Bf16>(exponents[i], exponents[i + 1]);
   }
 
+  // Reduces a head's statistics over the quad that shares its row.
   __device__ Softmax finish(int half) const {
     const Head& head = heads_[half];
     return {head.offset, quad_sum(head.sum), head.offset + quad_max(head.excess)};
@@ -87,12 +90,16 @@ class OnlineSoftmax {
     return four(0);
   }
 
+  // The slow path of `to_exponents`.
   __device__ float2 mask_and_move(const Scores& scores, Mask valid, Scores& x) {
+    // Mask the rows that hold no key.
     valid >>= lane_id() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) {
       x[i] = valid >> wgmma::column_of(i) & 1 ? scores[i] * of(i).scale : -kInfinity;
     }
+
+    // Move each head's offset to its largest logit so far.
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

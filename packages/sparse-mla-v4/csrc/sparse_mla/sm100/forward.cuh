@@ -39,8 +39,6 @@
 
 namespace attn::mla {
 
-// The shared and tensor memory of the SM100 kernel.
-
 inline constexpr int kStepRows = 2 * kStageRows;
 // Where the sums, Q and the scores start, of the 512 columns.
 inline constexpr uint32_t kSumColumn = 0, kQueryColumn = 256, kScoreColumn = 448, kColumns = 512;
@@ -97,8 +95,7 @@ struct Quarter {
   __device__ uint32_t lanes(uint32_t sixteen = 0) const { return (32 * number + 16 * sixteen) << 16; }
 };
 
-// The SM100 kernel's thread that issues both MMAs. In the second CTA of a pair it only says when a step is there.
-
+// The thread that issues both MMAs. In the second CTA of a pair it only says when a step is there.
 template <class Memory>
 class MmaIssuer {
   using Ring = Memory::Ring;
@@ -197,11 +194,10 @@ class MmaIssuer {
   Cursor<Ring::kSteps> next_, relayed_;
 };
 
-// The SM100 kernel's warpgroup that brings Q into tensor memory, and turns scores into softmax weights.
+// The warpgroup that brings Q into tensor memory, and turns scores into softmax weights.
 //
 // The two halves of the lanes hold sums over different channels. So a warp swaps with its partner in the other half,
 // and each ends up with the whole scores of 16 heads.
-
 template <class Memory>
 class Score {
   using Ring = Memory::Ring;
@@ -365,8 +361,7 @@ class Score {
   OnlineSoftmax<kStepRows> softmax_;
 };
 
-// The SM100 kernel's warpgroup that writes an item's results, while the other warps begin the next.
-
+// The warpgroup that writes an item's results, while the other warps begin the next.
 template <class Memory>
 __device__ void run_epilogue(const Params& p, Memory& shared) {
   using Ring = Memory::Ring;

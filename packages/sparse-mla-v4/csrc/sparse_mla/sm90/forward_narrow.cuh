@@ -68,12 +68,14 @@ class Narrow {
   __device__ uint32_t side() const { return warp_ % 2; }
 
   __device__ void take_query(Stage& stage, const Rotations& rotations) {
+    // Load the warp's half of each panel as A operands.
 #pragma unroll
     for (int i = 0; i < 2 * kPanels; ++i)
       stage[i / 2].load(operand_row(), operand_chunk(2 * side() + i % 2), q_ + 4 * i);
     softmax_.reset(p_.scale_log2);
     if (!uniform(rotations.has_q)) return;
 
+    // The fused q step: the norm goes into the softmax's scale, and the rotary channels turn in registers.
     Squares squares;
 #pragma unroll 8
     for (int step = 0; step < 4 * kPanels; ++step) {
@@ -87,6 +89,7 @@ class Narrow {
   }
 
   __device__ void score(Stage& stage, Scores& scores) const {
+    // The warp's part of S = Q K^T: 16 keys, over half of the channels.
     const uint32_t row = warp_ / 2 * 16 + lane_id() % 8, chunk = 4 * side() + lane_id() / 8;
     float parts[2][2][4] = {};  // by eight rows, and by step, so that four MMAs are under way
 #pragma unroll
@@ -110,6 +113,8 @@ class Narrow {
       const auto& [a, b] = parts[eight];
       *place(row + 8 * eight, chunk) = {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
     }
+
+    // Each warp adds up the halves, and so has the scores of the whole tile.
     sync<NamedBarrier::kScore>();
 #pragma unroll
     for (int eight = 0; eight < kStageRows / 8; ++eight) {
@@ -144,12 +149,15 @@ class Narrow {
   }
 
   __device__ void epilogue(const Item& item, float2 sinks, const Rotations& rotations) {
+    // Normalise, with the sinks, and store the statistics and the output.
     const Softmax one = softmax_.finish(0), other = softmax_.finish(1);
     rescale(sum_, {one.multiplier(sinks.x), other.multiplier(sinks.y)});
     if (warp_ < 2 && lane_id() % 4 == 0) {
       store_statistics(p_, item, item.first_head + 8 * warp_ + lane_id() / 4, (warp_ ? other : one).statistics());
     }
     Epilogue<kCount>{p_, item, item.first_head, int(128 * warp_), sum_}.all(rotations);
+
+    // Tell a waiting kernel, once all four warps have stored.
     if (p_.signals.o_ready) {
       sync<NamedBarrier::kScore>();
       if (threadIdx.x == 0) announce(p_, item);

@@ -31,8 +31,7 @@
 
 namespace attn::mla {
 
-// The shared memory of the wide kernel.
-
+// The kernel's shared memory.
 template <int kDim>
 struct WideMemory {
   static constexpr int kPanels = kDim / 64, kRegisterPanels = 6;
@@ -59,8 +58,7 @@ struct WideMemory {
   }
 };
 
-// The wide kernel's warpgroup that turns key tiles into softmax weights.
-
+// The warpgroup that turns key tiles into softmax weights.
 template <int kDim>
 class Score {
   using Scores = OnlineSoftmax<kStageRows>::Scores;
@@ -228,8 +226,6 @@ class Score {
   OnlineSoftmax<kStageRows> softmax_;
 };
 
-// A warpgroup of the wide kernel that sums the weighted values of 256 channels, and writes them out.
-
 // The bf16 output, in boxes of 16 heads by 64 channels.
 inline CUtensorMap output_map(const Params& p) {
   const auto& out = p.results.out;
@@ -237,6 +233,7 @@ inline CUtensorMap output_map(const Params& p) {
                           {{kValueDim, 1, 64}, {p.results.heads, out.head_stride, 16}, {p.rows, out.row_stride, 1}});
 }
 
+// A warpgroup that sums the weighted values of 256 channels, and writes them out.
 template <int kDim>
 class Value {
   using Memory = WideMemory<kDim>;

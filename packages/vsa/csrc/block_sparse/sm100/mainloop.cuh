@@ -34,8 +34,6 @@
 
 namespace attn::vsa {
 
-// The shared memory of all three kernels.
-
 // A step takes 128 streamed rows, 64 for each half of tensor memory's lanes. Tiles are packed into it by pages.
 inline constexpr int kStepRows = 2 * kTile, kPageRows = 16, kStepPages = kStepRows / kPageRows,
                      kHalfPages = kStepPages / 2;
@@ -115,7 +113,6 @@ struct Memory {
 // It takes 32 tiles at a time, and queues their loads of 64, 32 and 16 rows in that order, so none straddles two
 // halves. Tiles of a ragged grid then cost the tensor cores and the exponentials only the rows that are loaded. What
 // remains of a half is filled by a load from outside the tensor, which reads nothing and gives zeros.
-
 template <class Shared>
 class Producer {
  public:
@@ -244,7 +241,6 @@ class Producer {
 };
 
 // The thread that drives the tensor core: what its schedules are made of.
-
 template <class T, class Shared>
 class MmaIssuer {
  public:
@@ -311,7 +307,6 @@ class MmaIssuer {
 
 // A consumer thread's end of the pipeline. It has one lane of tensor memory: a row of the resident tile, against one
 // half of each step.
-
 template <class Shared>
 class Lane {
  public:

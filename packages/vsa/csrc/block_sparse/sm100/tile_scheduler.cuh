@@ -30,6 +30,7 @@ __device__ inline int tile_at(const Tiling& tiling, uint32_t block, int position
 template <class Schedule>
 class TileScheduler;
 
+// For the forward and dQ: an item is a tile of queries, and the key tiles of its list stream past.
 template <>
 class TileScheduler<QuerySchedule> {
  public:
@@ -39,11 +40,14 @@ class TileScheduler<QuerySchedule> {
     number_ = number_ < 0 ? blockIdx.x : s_.next_item ? fetch_next(s_.next_item) : number_ + gridDim.x;
     const int tiles = o_.resident_tiles.tiles, lead_items = s_.flat_heads * s_.lead_tiles;
     if (number_ >= s_.flat_heads * tiles) return false;
+
+    // The lead tiles see every key and take longest, so those of all heads come first.
     const bool is_lead = number_ < lead_items;
     const int number = is_lead ? number_ : number_ - lead_items;
     const int per_head = is_lead ? s_.lead_tiles : tiles - s_.lead_tiles, flat_head = number / per_head;
     item = {flat_head / o_.heads, flat_head % o_.heads, number % per_head + (is_lead ? 0 : s_.lead_tiles), 0, 1, 0};
 
+    // Find the tile's list. A tile without tokens streams nothing.
     const int block = item.tile >> o_.resident_tiles.tile_shift;
     entries_ = is_lead ? nullptr : s_.lists.entries(item.batch, item.head, block);
     const int count = is_lead ? o_.streamed_tiles.blocks() : max(0, s_.lists.count(item.batch, item.head, block));
@@ -68,6 +72,7 @@ class TileScheduler<QuerySchedule> {
   int number_ = -1;
 };
 
+// For dK and dV: an item is a tile of keys, and the query tiles that read it stream past.
 template <>
 class TileScheduler<KeySchedule> {
  public:
@@ -76,6 +81,8 @@ class TileScheduler<KeySchedule> {
   __device__ bool advance() {
     const Tasks& tasks = s_.tasks;
     const int heavy = tasks.counters->heavy, kv_heads = o_.heads / o_.heads_per_kv_head;
+
+    // Heavy tasks come first. A task without a tile is skipped.
     Task task;
     do {
       number_ = number_ < 0 ? blockIdx.x : fetch_next(&tasks.counters->next_task);
@@ -90,6 +97,8 @@ class TileScheduler<KeySchedule> {
 
   __device__ Source locate(int position) const {
     if (position >= positions) return {0, -1};
+
+    // The dense blocks read every key, and come before the listed readers.
     const int number = first_ + (position >> o_.streamed_tiles.tile_shift);
     const int listed = number - o_.heads_per_kv_head * s_.dense_blocks;
     const int reader = listed < 0 ? number : __ldg(readers_ + listed);

@@ -27,8 +27,6 @@
 
 namespace attn::vsa {
 
-// The shared memory of the key-gradient kernel.
-
 // A place in the endless sequence of steps. Even ones go to one warpgroup and odd ones to the other.
 class Step {
  public:
@@ -83,8 +81,7 @@ struct KeyMemory {
   }
 };
 
-// The warp that feeds the key-gradient kernel.
-
+// The producer warp, which issues TMA.
 template <int kHeadDim>
 class KeyProducer {
  public:
@@ -197,9 +194,8 @@ class KeyProducer {
   Step step_{0};
 };
 
-// A warpgroup of the key-gradient kernel. Its MMAs are transposed: a row is a key, a column a query.
+// A consumer warpgroup. Its MMAs are transposed: a row is a key, a column a query.
 // An invalid query has a weight of 0, and an invalid key spoils only its own row, so nothing is masked.
-
 template <class T, int kHeadDim>
 class KeyConsumer {
   using Memory = KeyMemory<kHeadDim>;

@@ -15,7 +15,6 @@ namespace attn::vsa {
 
 // The online softmax and output of one query tile, held in a warpgroup's registers.
 // `attn/sm90/wgmma.cuh` gives the layout: each thread has a slice of two rows.
-
 template <class T, int kHeadDim>
 struct Accumulator {
   // The limit, as a bit pattern, from which a logit moves the offset. Any logit reaches kNoOffsetYet.

@@ -28,7 +28,6 @@
 namespace attn::vsa {
 
 // The thread that issues TMA for one operand's stages.
-
 template <Operand kOperand, int kHeadDim, int kConsumers>
 class Producer {
  public:

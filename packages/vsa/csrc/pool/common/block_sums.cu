@@ -40,6 +40,7 @@ struct BlockReader {
 
   // Adds up the threads' sums, and stores them divided by `divisor`. Called by the whole CTA.
   __device__ void store_sum(Floats8 sum, float divisor, const Strided& destination) const {
+    // Reduce within each warp, and then across the warps through shared memory.
     __shared__ float of_warps[kThreads / 32][kHeadDim];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -64,6 +65,7 @@ struct MeanParams {
   const int* lengths;
 };
 
+// The mean of each block's tokens, in fp32.
 template <class T, int kHeadDim>
 __global__ void __launch_bounds__(kThreads, kIsBlackwell ? 4 : 5)
     block_means_kernel(const __grid_constant__ MeanParams p) {
@@ -90,6 +92,7 @@ struct StatisticsParams {
   Strided coarse, gate, grad_gate, grad_coarse;  // each optional; `grad_gate` needs `coarse`
 };
 
+// The backward's preprocess: each row's delta and lse, and the gradients of the gate and of the coarse output.
 template <class T, int kHeadDim>
 __global__ void __launch_bounds__(kThreads, 2) statistics_kernel(const __grid_constant__ StatisticsParams p) {
   using Reader = BlockReader<T, kHeadDim>;
@@ -102,6 +105,8 @@ __global__ void __launch_bounds__(kThreads, 2) statistics_kernel(const __grid_co
   for (int tile = reader.first_tile(p.tiling); tile < reader.last_tile(p.tiling); ++tile) {
     const Place place = p.tiling.place(tile);
     Statistics& statistics = p.statistics[(int64_t{reader.batch} * p.heads + reader.head) * p.tiling.tiles + tile];
+
+    // Load all of the tile's rows. A padding row gets an infinite lse, and so weights of 0.
     Row rows[Reader::kPasses];
     uint4 grads[Reader::kPasses], fines[Reader::kPasses], gates[Reader::kPasses];
     float lses[Reader::kPasses];
@@ -115,6 +120,7 @@ __global__ void __launch_bounds__(kThreads, 2) statistics_kernel(const __grid_co
     }
 #pragma unroll
     for (int pass = 0; pass < Reader::kPasses; ++pass) {
+      // delta = rowsum(dO * O), where O is the fine output.
       const Floats8 grad = Floats8::of<T>(grads[pass]);
       float delta = (grad * Floats8::of<T>(fines[pass])).sum();
 #pragma unroll
@@ -125,6 +131,8 @@ __global__ void __launch_bounds__(kThreads, 2) statistics_kernel(const __grid_co
         statistics.lse_log2[slot] = lses[pass] * std::numbers::log2e_v<float>;
         statistics.delta[slot] = delta;
       }
+
+      // The output is fine + gate * coarse, which gives the other two gradients.
       if (p.grad_gate.data && rows[pass].valid)
         __stcs(reader.words(p.grad_gate, rows[pass]), (grad * coarse).rounded<T>());
       grad_coarse = grad_coarse + (p.gate.data ? grad * Floats8::of<T>(gates[pass]) : grad);

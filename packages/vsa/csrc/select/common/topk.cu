@@ -27,6 +27,7 @@ __device__ uint32_t key_of(float score) {
 
 // The digit of the `wanted`-th largest key. `wanted` becomes its rank among the keys with that digit.
 __device__ uint32_t select_digit(const int* histogram, int& wanted) {
+  // Each lane counts eight digits, from the highest down, and the warp takes the prefix sums.
   const int highest = kDigits - 1 - kDigitsPerLane * lane_id();
   int mine = 0;
 #pragma unroll
@@ -37,6 +38,8 @@ __device__ uint32_t select_digit(const int* histogram, int& wanted) {
     const int above = __shfl_up_sync(kWholeWarp, up_to_mine, distance);
     if (lane_id() >= distance) up_to_mine += above;
   }
+
+  // The lane at which the count reaches `wanted` walks through its own digits.
   const int owner = __ffs(__ballot_sync(kWholeWarp, up_to_mine >= wanted)) - 1;
   int digit = highest, rank = wanted - (up_to_mine - mine);
   while (lane_id() == owner && rank > histogram[digit]) rank -= histogram[digit--];
@@ -52,6 +55,7 @@ __global__ void __launch_bounds__(32 * kWarps) top_blocks_kernel(const __grid_co
   const float* scores = p.scores.row<float>(batch, head, row);
   int* histogram = histograms[threadIdx.x / 32];
 
+  // Radix select: each pass counts the keys that match the threshold so far, and fixes its next eight bits.
   uint32_t threshold = 0, known = 0;
   int wanted = p.k;
   for (int shift = 24; shift >= 0; shift -= 8) {
@@ -68,6 +72,7 @@ __global__ void __launch_bounds__(32 * kWarps) top_blocks_kernel(const __grid_co
     known |= uint32_t{kDigits - 1} << shift;
   }
 
+  // Compact the kept columns in order. `wanted` is now the number of ties to keep.
   int* list = p.indices.row<int>(batch, head, row);
   const uint32_t earlier = cuda::ptx::get_sreg_lanemask_lt();
 #pragma unroll 4
