@@ -16,7 +16,8 @@ from attn_build.toolchain import Toolchain
 
 MANIFEST_FORMAT = 1
 _SHARED = Path(__file__).parent.parent
-_FLAGS = ("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
+# The level is for host code alone. That only unpacks arguments, and takes twice as long to compile at a higher one.
+_FLAGS = ("-std=c++20", "-O1", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
 _KEEP_OWN_HEADERS = "sed -i '\\|^ */|d'"  # a dependency file has a line for each, and only ours are relative
 
 
