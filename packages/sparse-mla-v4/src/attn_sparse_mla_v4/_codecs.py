@@ -51,7 +51,7 @@ def _decode_index_fp8(data: Tensor, scales: Tensor) -> Tensor:
 def to_mxfp4(rows: Tensor) -> tuple[Tensor, Tensor]:
     blocks = rows.float().unflatten(1, (-1, 32))
     exponents = caches.exponents_for(blocks, _FP4_MAX, _FP4_FLOOR)
-    size = (blocks / caches.scale_of(exponents)[..., None]).abs().clamp(max=_FP4_MAX)
+    size = (blocks / caches.scale_of(exponents)[..., None]).abs().clamp(max=_FP4_MAX).nan_to_num(_FP4_MAX)
     # The magnitudes 0 to 2 step by 0.5, then come 3, 4 and 6. Rounding a code sends ties to the even one.
     index = torch.where(size <= 2, (2 * size).round(), torch.where(size <= 4, size.round() + 2, (size / 2).round() + 4))
     codes = (index.to(torch.uint8) | blocks.signbit().to(torch.uint8) << 3).flatten(1)

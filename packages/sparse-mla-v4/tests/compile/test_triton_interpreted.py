@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 import pytest
+import rotary_checks
 import torch
 from cuts import NARROWEST, WIDEST, forcing
 
@@ -51,6 +52,12 @@ def test_any_cut(name, tiling, splits, monkeypatch):
     monkeypatch.setattr(f"{BACKENDS}.triton.tuning.capability", lambda device: (9, 0))
     with forcing(tiling, splits):
         run_case(next(case for case in CASES if case.name == name), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_position_beyond_the_table_gives_nan(splits):
+    with forcing(NARROWEST, splits):
+        rotary_checks.check_sparse_mla("mla.interpreted", "cpu", torch.float16)
 
 
 def test_a_flag_that_never_comes():

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import pytest
+import rotary_checks
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -269,3 +270,8 @@ def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
     assert not CACHE.any()
+
+
+def test_a_position_beyond_the_table_gives_nan():
+    rotary_checks.check_sparse_mla("reference", "cpu")
+    rotary_checks.check_stages("reference", "cpu")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import rotary_checks
 import torch
 from cuts import NARROWEST, WIDEST, forcing
 from sanitizer import sanitize
@@ -33,6 +34,19 @@ def test_sm90_with_any_cut(case, tiling, splits):
 def test_triton_with_the_most_heads(case):
     with forcing(WIDEST, 1):
         run_case(case, torch.device("cuda", 0))
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("backend", ["mla.sm90", "mla.triton"])
+@pytest.mark.parametrize(("tiling", "splits"), [(NARROWEST, 1), (NARROWEST, 2), (WIDEST, 1), (WIDEST, 2)])
+def test_a_position_beyond_the_table_gives_nan(backend, tiling, splits):
+    with forcing(tiling, splits):
+        rotary_checks.check_sparse_mla(backend, "cuda", heads=64)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_position_beyond_the_table_gives_nan_in_the_stages():
+    rotary_checks.check_stages("v4.sm90", "cuda")
 
 
 @pytest.mark.usefixtures("hopper")

@@ -111,11 +111,11 @@ def gather(pages: Tensor, slots: Tensor) -> Tensor:
 
 
 def rotated(x: Tensor, positions: Tensor, cos_sin: Tensor, *, inverse: bool = False) -> Tensor:
-    """x is [T, H, D]. Rows whose position is outside the table are left as they are."""
-    inside = (positions >= 0) & (positions < len(cos_sin))
-    cos, sin = cos_sin[positions * inside, None].chunk(2, dim=2)
+    """x is [T, H, D]. A negative position leaves its row as it is, and one beyond the table turns it into NaN."""
+    rows = cos_sin[positions.clamp(0, len(cos_sin) - 1)].where(positions[:, None] < len(cos_sin), torch.nan)
+    cos, sin = rows[:, None].chunk(2, dim=2)
     sin = -sin if inverse else sin
     plain, rotary = x.split([x.shape[2] - cos_sin.shape[1], cos_sin.shape[1]], dim=2)
     a, b = rotary[..., 0::2], rotary[..., 1::2]
     turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=3).flatten(2)
-    return torch.cat([plain, turned.where(inside[:, None, None], rotary)], dim=2)
+    return torch.cat([plain, turned.where(positions[:, None, None] >= 0, rotary)], dim=2)

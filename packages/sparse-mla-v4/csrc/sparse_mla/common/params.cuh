@@ -1,6 +1,7 @@
 // What the launcher hands to the sparse MLA kernels of any architecture. A null pointer means absent.
 #pragma once
 
+#include <cuda/std/limits>
 #include <cutlass/fast_math.h>
 #include <cutlass/numeric_types.h>
 
@@ -59,15 +60,25 @@ struct Pool {
   __device__ int length(int row) const { return lengths ? max(0, min(width, *length_of(row))) : width; }
 };
 
+// Stands in for the cosines and sines of a position beyond the table, so that no plausible number comes of it.
+struct alignas(16) NanRow {
+  float values[kRotaryDim];
+
+  constexpr NanRow() {
+    for (float& x : values) x = cuda::std::numeric_limits<float>::quiet_NaN();
+  }
+};
+static __device__ constinit const NanRow kNanRow;
+
 struct Rotation {
   const int64_t* positions;
   const float* cos_sin;
   int64_t table_rows, table_stride;
 
-  // The query's cosines and sines; null if it is not rotated.
+  // The query's cosines and sines; null for a negative position, which is not rotated.
   __device__ const float* of(int row) const { return at(positions ? positions[row] : -1); }
   __device__ const float* at(int64_t position) const {
-    return position >= 0 && position < table_rows ? cos_sin + position * table_stride : nullptr;
+    return position < 0 ? nullptr : position < table_rows ? cos_sin + position * table_stride : kNanRow.values;
   }
 };
 

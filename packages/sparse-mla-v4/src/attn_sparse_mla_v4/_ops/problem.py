@@ -75,8 +75,8 @@ class Bench:
         return self.placed(torch.cat([angles.cos(), angles.sin()], dim=1))
 
     def rotation(self, rows: int) -> dict[str, Any]:
-        """Some positions are outside the table."""
-        return {"positions": self.integers(-50, TABLE_ROWS + 50, rows), "cos_sin": self.cos_sin()}
+        """Some positions are negative."""
+        return {"positions": self.integers(-50, TABLE_ROWS, rows), "cos_sin": self.cos_sin()}
 
     def quantized(self, *shape: int) -> Quantized:
         return Quantized(self.buffer(FP8, *shape), self.buffer(torch.int32, *shape[:-1], words_of(shape[-1])))

@@ -93,7 +93,7 @@ def _fused(
     problem = _problem(inputs, lead=lead, gain=3, options={"scale": 0.04}, **changes)
     angles = inputs.normal(50, inputs.dims["rope_dim"] // 2).float() * 3
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    positions = torch.tensor([7, -1, 49, 0, 2**32 + 1], device=inputs.device)[torch.arange(math.prod(lead)) % 5]
+    positions = torch.tensor([7, -1, 49, 0, 1 - 2**32], device=inputs.device)[torch.arange(math.prod(lead)) % 5]
     options = dict(problem.options)
     if q_rope:
         options["q_rope"] = QueryRope(positions.view(lead), table, eps=0.5)

@@ -25,7 +25,7 @@ class QueryRope:
     """Each head of q is divided by its root mean square, and then its last channels are rotated in adjacent pairs."""
 
     positions: Tensor
-    """int64, one for each query. A query whose position is outside the table, such as -1, is used as it is."""
+    """int64, one for each query. A negative one marks a query that is ready. One beyond the table gives NaN."""
     cos_sin: Tensor
     """fp32 [positions, R]: the R / 2 cosines of each position, then its sines."""
     eps: float = 1e-6
@@ -40,14 +40,14 @@ class Fp8Output:
     scales: Tensor
     """int32 [T, groups, heads in a group]: a head's four exponents, biased by 127, the first in the lowest byte."""
     positions: Tensor
-    """int64, one for each query. Where it is outside the table, nothing is rotated."""
+    """int64, one for each query. A negative one rotates nothing, and one beyond the table gives NaN codes."""
     cos_sin: Tensor
     keep_out: bool = False
     """Also produce the ordinary output, which is not rotated. Passing `out` implies it."""
 
     @staticmethod
     def allocate(q: Tensor, groups: int, positions: Tensor, cos_sin: Tensor, *, keep_out: bool = False) -> "Fp8Output":
-        """Buffers for the queries q, laid out for a grouped FP8 product: group-major, with token-major scales."""
+        """Buffers for the queries q, laid out for a grouped FP8 GEMM: group-major, with token-major scales."""
         checks.check_tensor("q", q, checks.FLOATS, None)
         if q.ndim < 3 or not checks.is_int(groups) or groups < 1 or q.shape[-2] % groups:
             raise ValueError(f"groups is {groups!r}; it takes a divisor of the heads of q, {tuple(q.shape)}")

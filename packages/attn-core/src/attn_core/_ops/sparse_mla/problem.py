@@ -84,10 +84,9 @@ def make_pool(inputs: Inputs, indices: Tensor, lengths: Tensor | None, slots: in
 
 
 def _turned(x: Tensor, positions: Tensor, cos_sin: Tensor, sign: int) -> Tensor:
-    inside = (positions >= 0) & (positions < len(cos_sin))
-    cos, sin = cos_sin[positions.clamp(0, len(cos_sin) - 1)].double().chunk(2, dim=1)
+    cos, sin = cos_sin[positions.clamp(min=0)].double().chunk(2, dim=1)
     pairs = torch.view_as_complex(x[..., -cos_sin.shape[1] :].unflatten(2, (-1, 2)).contiguous())
-    pairs = pairs * torch.complex(cos, sign * sin).where(inside[:, None], 1)[:, None]
+    pairs = pairs * torch.complex(cos, sign * sin).where(positions[:, None] >= 0, 1)[:, None]
     return torch.cat([x[..., : -cos_sin.shape[1]], torch.view_as_real(pairs).flatten(2)], dim=2)
 
 
@@ -120,7 +119,7 @@ class MlaProblem:
         if rope := self.options.get("q_rope"):
             positions = rope.positions.flatten()
             prepared = _turned(q / (q.square().mean(2, keepdim=True) + rope.eps).sqrt(), positions, rope.cos_sin, 1)
-            q = prepared.where(((positions >= 0) & (positions < len(rope.cos_sin)))[:, None, None], q)
+            q = prepared.where(positions[:, None, None] >= 0, q)
         rows = torch.cat([*(pool.rows.double() for pool in self.pools), q.new_zeros(1, q.shape[2])])
         times = torch.cat([*(pool.times_seen for pool in self.pools), q.new_zeros(len(q), 1)], dim=1)[:, None]
         logits = (q @ rows.T * self.options.get("scale", q.shape[2] ** -0.5)).where(times > 0, -torch.inf)

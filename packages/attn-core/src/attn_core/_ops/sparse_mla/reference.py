@@ -16,8 +16,7 @@ def _queries(call: SparseMlaArgs, rows: slice) -> torch.Tensor:
         return q
     positions = call.q_positions[rows]
     normalised = q * (q.square().mean(2, keepdim=True) + call.q_eps).rsqrt()
-    is_raw = (positions >= 0) & (positions < len(call.q_cos_sin))
-    return caches.rotated(normalised, positions, call.q_cos_sin).where(is_raw[:, None, None], q)
+    return caches.rotated(normalised, positions, call.q_cos_sin).where(positions[:, None, None] >= 0, q)
 
 
 def _attend(call: SparseMlaArgs, rows: slice) -> None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from attn_core.plugin.triton import Float, Int, Ptr, kernel
-from attn_sparse_mla_v4._backends.triton.kernels.numbers import rotated, table_row
+from attn_sparse_mla_v4._backends.triton.kernels.numbers import rotated
 from attn_sparse_mla_v4._backends.triton.kernels.panels import Panels, parted
 from attn_sparse_mla_v4._backends.triton.kernels.pool import attend_pool, selected
 from attn_sparse_mla_v4._backends.triton.kernels.results import NO_OFFSET, UNSPECIALISED, store_results
@@ -34,13 +34,13 @@ def _load_query(
         parts += (tl.load(source + 512 + tl.arange(0, 64)[None, :], exists, 0.0),)
     factor = tl.full([source.shape[0]], 1, tl.float32)
     if positions is not None:
-        cos_sin, is_raw = table_row(positions, table, table_rows, table_stride, row)
+        position = tl.load(positions + row)
         squares = tl.zeros(factor.shape, tl.float32)
         for part in tl.static_range(len(parts)):
             squares += tl.sum(parts[part].to(tl.float32) * parts[part].to(tl.float32), 1)
-        factor = tl.where(is_raw, tl.rsqrt(tl.maximum(squares / DIM + eps, 1.2e-38)), 1.0)
+        factor = tl.where(position >= 0, tl.rsqrt(tl.maximum(squares / DIM + eps, 1.2e-38)), 1.0)
         parts, last = parts[: len(parts) - 1], parts[len(parts) - 1]
-        parts += (rotated(last.to(tl.float32), cos_sin, is_raw, 1).to(last.dtype),)
+        parts += (rotated(last.to(tl.float32), position, table, table_rows, table_stride, 1).to(last.dtype),)
     return parts, factor
 
 

@@ -7,19 +7,13 @@ from attn_core.plugin.triton import Float, Int, Ptr
 
 
 @triton.jit
-def table_row(positions: Ptr, cos_sin: Ptr, table_rows: Int, table_stride: Int, row: Int) -> tuple[Ptr, Int]:
-    """The query's cosines and sines, and whether it has any."""
-    position = tl.load(positions + row)
-    return cos_sin + position * table_stride, (position >= 0) & (position < table_rows)
-
-
-@triton.jit
-def rotated(x: Float, cos_sin: Ptr, is_rotated: Int, DIRECTION: tl.constexpr) -> Float:
-    """Turns the last 64 columns."""
+def rotated(x: Float, position: Int, table: Ptr, table_rows: Int, table_stride: Int, DIRECTION: tl.constexpr) -> Float:
+    """Turns the last 64 columns. A negative position leaves them as they are, and one beyond the table gives NaN."""
     WIDTH: tl.constexpr = x.shape[1]
     pair = tl.arange(0, WIDTH // 2) - (WIDTH // 2 - 32)
-    cos = tl.load(cos_sin + pair, is_rotated & (pair >= 0), 1.0)[None, :]
-    sin = tl.load(cos_sin + 32 + pair, is_rotated & (pair >= 0), 0.0)[None, :] * DIRECTION
+    cos_sin, turns = table + position * table_stride + pair, (position >= 0) & (pair >= 0)
+    cos = tl.load(cos_sin, turns & (position < table_rows), tl.where(turns, float("nan"), 1.0))[None, :]
+    sin = tl.load(cos_sin + 32, turns & (position < table_rows), 0.0)[None, :] * DIRECTION
     a, b = tl.split(tl.reshape(x, [x.shape[0], WIDTH // 2, 2]))
     return tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), x.shape)
 

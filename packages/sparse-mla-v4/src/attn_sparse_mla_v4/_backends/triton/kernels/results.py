@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attn_core.plugin.triton import Float, Int, Ptr, kernel
-from attn_sparse_mla_v4._backends.triton.kernels.numbers import rotated, scale_of, table_row, to_e4m3
+from attn_sparse_mla_v4._backends.triton.kernels.numbers import rotated, scale_of, to_e4m3
 from attn_sparse_mla_v4._backends.triton.kernels.panels import Panels
 
 # The offset of a softmax that has seen nothing. It is finite, so that a logit of -inf has a weight of 0, not NaN.
@@ -58,14 +58,14 @@ def store_results(
         for panel in tl.static_range(len(results)):
             tl.store(start + 64 * panel, (results[panel] * multiplier).to(out.dtype.element_ty), exists[:, None])
     if values is not None:
-        cos_sin, is_rotated = table_row(o_positions, o_cos_sin, o_table_rows, o_table_stride, row)
+        position = tl.where(first_channel + 64 * len(results) == 512, tl.load(o_positions + row), -1)
         group, member = head // group_heads, head % group_heads
         codes = values + (row * values_t + group * values_g + member * 512)[:, None] + channel
         word = scales + row * scales_t + group * scales_g + member * scales_h
         for block in tl.static_range(len(results) // 2):
             low, high = results[2 * block] * multiplier, results[2 * block + 1] * multiplier
             if block == len(results) // 2 - 1:
-                high = rotated(high, cos_sin, is_rotated & (first_channel + 64 * len(results) == 512), -1)
+                high = rotated(high, position, o_cos_sin, o_table_rows, o_table_stride, -1)
             top = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1), 1e-10)
             exponent = ((top.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8  # 448 is 1.75 * 2**8
             inverse = scale_of(254 - exponent)[:, None]
