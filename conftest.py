@@ -1,5 +1,6 @@
 """What the tests of all packages share. tests/helpers has more."""
 
+import functools
 import os
 import sys
 
@@ -28,6 +29,21 @@ def fresh_state(monkeypatch, tmp_path):
     choice.forget_choices()
     yield
     choice.forget_choices()
+
+
+@pytest.fixture
+def quick_interpreter(monkeypatch):
+    """Triton's interpreter spends a third of its time patching the language at each call. Once a launch is enough."""
+    from triton.runtime import interpreter
+
+    patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+
+    def launch_afresh(*args, **kwargs):
+        patch.cache_clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
 @pytest.fixture

@@ -186,7 +186,7 @@ def test_installed_from_a_folder_of_wheels(dist, venv):
 def test_installed_twice_from_a_git_url_with_extras(checkout, venv):
     for _ in range(2):
         venv.install(f"attn-kernels[vsa] @ git+file://localhost{checkout}")
-    assert "backend  reference" in venv.run("attn", "demo")
+    assert "backend  reference" in venv.run("attn", "demo", "--grid", "4,8,8")
     installed = venv.run("python", "-m", "pip", "freeze")
     assert "#subdirectory=packages/vsa" in installed
     assert "#subdirectory=packages/sparse-mla-v4" not in installed

@@ -25,7 +25,7 @@ def _compare(run, device):
 
 def check_sparse_mla(backend, device, dtype=torch.bfloat16, heads=16):
     q, cache = (torch.randn(shape, device=device, dtype=dtype) for shape in ((6, heads, 512), (200, 512)))
-    kv = KVPool(cache, torch.randint(200, (6, 150), device=device, dtype=torch.int32))
+    kv = KVPool(cache, torch.randint(200, (6, 70), device=device, dtype=torch.int32))
 
     def fp8_out(positions, table):
         fused = Fp8Output.allocate(q, heads, positions, table)

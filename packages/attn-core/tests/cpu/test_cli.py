@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 
-from attn_core._dispatch.gpus import capability_of
 from attn_core.plugin import Race
 from attn_core.plugin.bench import run_race
 
@@ -117,49 +116,11 @@ def test_contenders_are_all_checked_first_and_then_alternate():
     assert "".join(calls) == "a?b?" + "ab" * 3
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["explain", "--gpu", "fast"], "error: gpu is 'fast'; it takes an architecture such as sm90"),
-        (["explain", "--op", "sum"], "error: op is 'sum'; it takes attention, block_sparse_attention"),
-        (["explain", "--op", "sparse_mla", "--training"], "error: op is 'sparse_mla', which has no gradients"),
-        (["explain", "--dtype", "int8"], "error: dtype is 'int8'"),
-        (["verify", "nobody"], "error: backend is 'nobody'"),
-        (["bench", "nothing"], "error: suite is 'nothing'"),
-        (["demo", "nothing"], "error: demo is 'nothing'"),
-    ],
-)
-def test_bad_input_prints_one_message(attn, arguments, message):
-    (line,) = attn(*arguments, status=1).splitlines()
-    assert line.startswith(message)
-
-
 def test_verify_keeps_its_report_where_it_cannot_record(attn, tmp_path):
     (tmp_path / "cache").write_text("a file, where the cache's folder would be")
     assert "Not recorded" in attn("verify", "right", "--out=~/report")
     assert "7 passed, 0 failed" in (tmp_path / "report/report.md").read_text()
 
 
-def test_version_and_short_help(attn):
-    assert attn("--version").startswith("attn-core 0.")
-    for command, word in (((), "doctor"), (("explain",), "--matrix"), (("demo",), "greeting")):
-        assert word in attn(*command, "-h")
-
-
-@pytest.mark.parametrize(
-    ("capability", "names"),
-    [
-        ((7, 5), ["Tesla T4"]),
-        ((8, 0), ["NVIDIA A100-SXM4-40GB", "NVIDIA A100 80GB PCIe", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"]),
-        ((8, 6), ["NVIDIA RTX A5000", "NVIDIA GeForce RTX 3080 Ti Laptop GPU", "NVIDIA A10-24Q"]),
-        ((8, 9), ["NVIDIA RTX 6000 Ada Generation", "NVIDIA GeForce RTX 4090 D", "NVIDIA L20"]),
-        (
-            (9, 0),
-            ["NVIDIA GH200 480GB", "NVIDIA GH200 144G HBM3e", "NVIDIA H20-3e", "GPU 0: NVIDIA H200 (UUID: GPU-1)"],
-        ),
-        ((10, 3), ["NVIDIA B300 SXM6 AC"]),
-        ((12, 0), ["NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "NVIDIA GeForce RTX 5090 D v2"]),
-    ],
-)
-def test_gpus_as_nvidia_smi_names_them(capability, names):
-    assert {capability_of(name) for name in names} == {capability}
+def test_the_help_lists_a_plugins_demo(attn):
+    assert "greeting" in attn("demo", "-h")

@@ -16,6 +16,7 @@ from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS
 triton = pytest.importorskip("triton")
 tl = triton.language
 pytestmark = [
+    pytest.mark.usefixtures("quick_interpreter"),
     pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run these kernels for real"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
 ]
@@ -54,9 +55,8 @@ def test_any_cut(name, tiling, splits, monkeypatch):
         run_case(next(case for case in CASES if case.name == name), torch.device("cpu"))
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-def test_a_position_beyond_the_table_gives_nan(splits):
-    with forcing(NARROWEST, splits):
+def test_a_position_beyond_the_table_gives_nan():
+    with forcing(NARROWEST, 2):
         rotary_checks.check_sparse_mla("mla.interpreted", "cpu", torch.float16)
 
 

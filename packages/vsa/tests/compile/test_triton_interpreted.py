@@ -11,6 +11,7 @@ from attn_vsa._plugin import TRITON
 
 pytest.importorskip("triton")
 pytestmark = [
+    pytest.mark.usefixtures("quick_interpreter"),
     pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run these kernels for real"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
 ]
