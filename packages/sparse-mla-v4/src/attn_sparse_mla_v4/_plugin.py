@@ -172,8 +172,8 @@ PLUGIN = Plugin(
             ("topk", "selection:topk", "Exact top-k of the indexer's logits"),
             ("mxfp4-logits", "selection:mxfp4_logits", "The indexer's MXFP4 logits against its FP8 ones"),
             ("selection", "selection:selection", "From index queries and keys to the selection"),
-            ("linear", "products:linear", "V4-Pro's FP8 projections"),
-            ("fusions", "products:fusions", "Each fusion against its unfused stages"),
+            ("linear", "gemms:linear", "V4-Pro's FP8 projections"),
+            ("fusions", "gemms:fusions", "Each fusion against its unfused stages"),
             ("layer", "layer:layer", "A whole V4-Pro CSA layer"),
             ("stages", "layer:stages", "Each stage of that layer"),
         )

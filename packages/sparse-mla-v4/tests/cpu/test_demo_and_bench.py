@@ -5,8 +5,8 @@ import torch
 
 from attn_core.plugin import caches
 from attn_sparse_mla_v4._bench import layer, peers
+from attn_sparse_mla_v4._bench.gemms import Stems
 from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
-from attn_sparse_mla_v4._bench.products import Stems
 from attn_sparse_mla_v4._bench.workloads import Shape, Workload
 from attn_sparse_mla_v4._demo import _SMALL
 from attn_sparse_mla_v4.compat import deep_gemm, flash_mla

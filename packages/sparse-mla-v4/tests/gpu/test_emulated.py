@@ -41,7 +41,7 @@ def test_attention(case, cut, timing):
 
 @pytest.mark.parametrize("timing", TIMINGS)
 @pytest.mark.parametrize("case", cases("v4.sm100"), ids=str)
-def test_products_and_logits(case, timing):
+def test_gemms_and_logits(case, timing):
     is_declined = case.name.endswith("pages_of_32")
     with blackwell(f"v4-{timing}"), pytest.raises(Declined) if is_declined else contextlib.nullcontext():
         run_case(case, GPU)

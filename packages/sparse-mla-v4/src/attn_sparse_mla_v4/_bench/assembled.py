@@ -135,7 +135,7 @@ class Assembled:
             self._unseen = torch.arange(self._table.shape[1] * _PAGE, device=closing.device) >= self._counts[:, None]
             self._metadata, _ = flash_mla.get_mla_metadata()
 
-    def _product(self, x: Operand, name: str) -> Tensor:
+    def _gemm(self, x: Operand, name: str) -> Tensor:
         weight = self._workload.layer._quantized(name)
         out = x[0].new_empty(len(x[0]), len(weight.values), dtype=torch.bfloat16)
         self._deep_gemm.fp8_gemm_nt(x, (weight.values, weight.scales), out)
@@ -145,7 +145,7 @@ class Assembled:
         """The output and the selection."""
         run, config, x, weights = self._compiled, self._workload.config, self._workload.x, self._weights
         rotation = self._plan.positions, self._cos_sin
-        stacked = self._product(run[operand](x), "wq_a_and_wkv")
+        stacked = self._gemm(run[operand](x), "wq_a_and_wkv")
         latent, keys = run[_stem](stacked, weights.q_gain, weights.kv_gain, *rotation)
         run[_write](*self._places[0], keys, self._layer.window.cache.shape[3])
         dense = linear_in_fp32(x, self._workload.layer.get_buffer("dense")).split(
@@ -163,15 +163,15 @@ class Assembled:
                 self._is_decode,
             )
             run[_write](*self._places[1 + number], rows, entries.cache.shape[3])
-        index_q = self._product(latent, "index_wq_b").view(len(x), config.index_heads, -1)
+        index_q = self._gemm(latent, "index_wq_b").view(len(x), config.index_heads, -1)
         scoring = run[_index_queries](index_q, dense[2], *rotation)
-        q = run[peers.prepared](self._product(latent, "wq_b").view(len(x), config.heads, -1), *rotation)
+        q = run[peers.prepared](self._gemm(latent, "wq_b").view(len(x), config.heads, -1), *rotation)
         out, chosen = (self._decode if self._is_decode else self._prefill)(q, *scoring)
 
         wo_a, by_group = self._workload.layer._quantized("wo_a"), x.new_empty(len(x), config.o_groups, config.o_rank)
         grouped = tuple(each.unflatten(0, (config.o_groups, -1)) for each in (wo_a.values, wo_a.scales))
         self._deep_gemm.fp8_einsum("bhr,hdr->bhd", run[_output](out, *rotation, config.o_groups), grouped, by_group)
-        return self._product(run[operand](by_group.flatten(1)), "wo_b"), chosen
+        return self._gemm(run[operand](by_group.flatten(1)), "wo_b"), chosen
 
     def _decode(self, q: Tensor, index_q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         main, index = (each.entries.cache for each in self._layer.compressed)

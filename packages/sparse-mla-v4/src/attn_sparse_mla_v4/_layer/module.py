@@ -30,7 +30,7 @@ class V4Attention(nn.Module):
     Args:
         config: The model's.
         layer: Its number, which decides whether it is a sliding, a CSA or an HCA layer.
-        fp8: The large projections are FP8 products, as in the released models. Otherwise they are in `dtype`.
+        fp8: The large projections are FP8 GEMMs, as in the released models. Otherwise they are in `dtype`.
         group: Each of its ranks has some of the heads, and all return the whole sum.
         dtype: Of the input and output.
         device: Where the weights are.

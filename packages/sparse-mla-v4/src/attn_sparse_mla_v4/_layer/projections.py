@@ -67,26 +67,26 @@ class Fp8Projections(NamedTuple):
     weight: Callable[[str], Quantized]
     """By the names of `FloatProjections`' fields."""
 
-    def _product(self, x: Quantized, name: str, dtype: torch.dtype) -> Tensor:
+    def _gemm(self, x: Quantized, name: str, dtype: torch.dtype) -> Tensor:
         weight, (*lead, _) = self.weight(name), x.values.shape
         columns = len(weight.values) // (lead[1] if len(lead) == 2 else 1)
         return fp8_linear(x, weight, out=x.values.new_empty(*lead, columns, dtype=dtype))
 
     def stem(self, x: Tensor, q_gain: Tensor, eps: float) -> tuple[Quantized, Tensor]:
-        latent, keys = self._product(quantize(x), "wq_a_and_wkv", x.dtype).tensor_split([len(q_gain)], dim=1)
+        latent, keys = self._gemm(quantize(x), "wq_a_and_wkv", x.dtype).tensor_split([len(q_gain)], dim=1)
         return quantize(latent, gain=q_gain, eps=eps), keys
 
     def index_queries(self, latent: Quantized, dtype: torch.dtype) -> Tensor:
-        return self._product(latent, "index_wq_b", dtype)
+        return self._gemm(latent, "index_wq_b", dtype)
 
     def queries(self, latent: Quantized, dtype: torch.dtype) -> Tensor:
-        return self._product(latent, "wq_b", dtype)
+        return self._gemm(latent, "wq_b", dtype)
 
     def output(self, attend: Attend, q: Tensor, rope: QueryRope, groups: int) -> Tensor:
         out = Fp8Output.allocate(q, groups, rope.positions, rope.cos_sin)
         attend(fp8_out=out)
-        by_group = self._product(Quantized(out.values, out.scales), "wo_a", q.dtype)
-        return self._product(quantize(by_group.flatten(1)), "wo_b", q.dtype)
+        by_group = self._gemm(Quantized(out.values, out.scales), "wo_a", q.dtype)
+        return self._gemm(quantize(by_group.flatten(1)), "wo_b", q.dtype)
 
 
 class LayerWeights(NamedTuple):

@@ -11,7 +11,7 @@ def is_captured(x: torch.Tensor) -> bool:
 
 
 class SideStream:
-    """In a CUDA graph, the short kernels run beside the products that read the large weights.
+    """In a CUDA graph, the short kernels run beside the GEMMs that read the large weights.
 
     Whatever a branch reads must be kept until `join`.
     """

@@ -1,4 +1,4 @@
-"""The operands of FP8 products."""
+"""The operands of FP8 GEMMs."""
 
 from dataclasses import dataclass
 

@@ -16,7 +16,7 @@ def attention(q: torch.Tensor, is_raw: bool) -> dict[Tiling, dict[str, int]]:
 @functools.cache
 def _attention(capability: tuple[int, int], dim: int, is_raw: bool) -> dict[Tiling, dict[str, int]]:
     warps = {Tiling(16, 32, 2.0): 8}
-    # Hopper's products read Q from shared memory. Elsewhere it lies in registers, which limits the heads.
+    # Hopper's MMAs read Q from shared memory. Elsewhere it lies in registers, which limits the heads.
     if capability == (9, 0):
         # A wider Q leaves less shared memory for the keys, and a rotated one fewer registers.
         warps[Tiling(64, 32 if dim == 512 and not is_raw else 16, 1.0, resident=2, sides=2)] = 4

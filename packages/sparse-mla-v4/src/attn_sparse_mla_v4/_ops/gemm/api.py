@@ -29,7 +29,7 @@ def fp8_linear(
         weight: [G N, K] in any of the three forms. N is a multiple of 128.
         out: Is written and returned.
         signals: Flag i of its `q_ready` is raised once the i-th `rows_per_flag` rows are stored. The rest is unused.
-        max_sms: At most so many SMs do the product.
+        max_sms: At most so many SMs do the GEMM.
         backend: Pins a backend by name.
 
     Returns:
@@ -135,7 +135,7 @@ def root_fusion(
 
     Returns:
         The normalised latent, the normalised and rotated keys, the latent before quantising, and x times
-        `index_weight`, whose last Hi columns are the raw weights of `index_queries`. That product has x's dtype, unless
+        `index_weight`, whose last Hi columns are the raw weights of `index_queries`. That output has x's dtype, unless
         `out[3]` is fp32. The compressor takes it unrounded in either case.
     """
     buffers: tuple[Any, ...] = checker.parts_of("out", out, 4)

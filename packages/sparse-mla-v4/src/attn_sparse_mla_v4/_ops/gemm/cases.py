@@ -1,4 +1,4 @@
-"""Conformance scenarios of the products."""
+"""Conformance scenarios of the GEMMs."""
 
 import torch
 

@@ -22,7 +22,7 @@ def quantize(
     """e4m3 codes, with a power-of-two scale for every 128 channels.
 
     Args:
-        x: [T, K], or [T, G, K] for a grouped product. K is a multiple of 128.
+        x: [T, K], or [T, G, K] for a grouped GEMM. K is a multiple of 128.
         gain: fp32 [K]. Each row is first RMS-normalised with it, and rounded to x's dtype.
         eps: The norm's.
         positions: int64 [T]. With `cos_sin`, each 512 channels are a head of attention's output, and are rotated back.

@@ -1,4 +1,4 @@
-"""Rows are loaded and stored in panels of 64 channels, but multiplied in halves of 256, since each product is awaited.
+"""Rows are loaded and stored in panels of 64 channels, but multiplied in halves of 256, since each MMA is awaited.
 
 Joining and parting only rename registers.
 """

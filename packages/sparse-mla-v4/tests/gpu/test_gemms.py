@@ -10,8 +10,8 @@ from attn_core import KVPool, Signals, sparse_mla
 from attn_sparse_mla_v4 import Quantized, V4Config, fp8_linear, quantize
 from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._backends.cuda import gemm
+from attn_sparse_mla_v4._bench.gemms import Stems, WqbReady
 from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
-from attn_sparse_mla_v4._bench.products import Stems, WqbReady
 from attn_sparse_mla_v4._ops.quantized import by_block, widened
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("stages")]

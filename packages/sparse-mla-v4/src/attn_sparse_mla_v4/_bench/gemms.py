@@ -1,4 +1,4 @@
-"""Suites for the FP8 products and their fusions."""
+"""Suites for the FP8 GEMMs and their fusions."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -136,7 +136,7 @@ class WqbReady:
             self._weight = v4.quantize(weight) if form == "by_row" else by_block(weight)
         self._sms = schedule.multiprocessors(device)
         self._head = tokens // 2 // _ROWS_PER_FLAG * _ROWS_PER_FLAG
-        # With this share of the SMs, the product ends just before attention does.
+        # With this share of the SMs, the GEMM ends just before attention does.
         self._steady = round(self._sms * (steady or (0.17 if form == "by_block" else 0.21)))
         self._flags, status = torch.zeros(
             -(-tokens // _ROWS_PER_FLAG) + 1, dtype=torch.int32, device=device
