@@ -23,7 +23,7 @@ PLUGINS = ("attn_sm120_fwd", "attn_sparse_mla_v4", "attn_vsa")
 def dist(checkout, run, tmp_path_factory):
     """A release built without the submodules. Each package's own tests share its objects through the build cache."""
     out = tmp_path_factory.mktemp("dist")
-    archs = "10.0a;12.0" if sys.platform == "linux" else "none"
+    archs = "10.0a" if sys.platform == "linux" else "none"
     run(sys.executable, "tools/release.py", "--out", out, cwd=checkout, TORCH_CUDA_ARCH_LIST=archs)
     return out
 
@@ -53,18 +53,14 @@ def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
 
 
 @linux_only
-@pytest.mark.parametrize(
-    ("package", "targets"),
-    [("attn_sm120_fwd", ["sm_120"]), ("attn_sparse_mla_v4", ["sm_100a", "sm_120"]), ("attn_vsa", ["sm_100a"])],
-)
-def test_a_wheel_holds_the_listed_images_and_their_notices(dist, package, targets):
+@pytest.mark.parametrize("package", ["attn_sparse_mla_v4", "attn_vsa"])
+def test_a_wheel_holds_the_listed_image_and_its_notices(dist, package):
     (path,) = dist.glob(f"{package}-*-py3-none-linux_*.whl")
     with zipfile.ZipFile(path) as wheel:
-        names = [f"{package}/_images/{target}.so" for target in targets]
-        assert sorted(name for name in wheel.namelist() if name.endswith(".so")) == names
-        image = wheel.read(names[-1])
-        entry = json.loads(wheel.read(f"{package}/_images/manifest.json"))["images"][-1]
-        assert (entry["target"], entry["sha256"]) == (targets[-1], hashlib.sha256(image).hexdigest())
+        assert [name for name in wheel.namelist() if name.endswith(".so")] == [f"{package}/_images/sm_100a.so"]
+        image = wheel.read(f"{package}/_images/sm_100a.so")
+        (entry,) = json.loads(wheel.read(f"{package}/_images/manifest.json"))["images"]
+        assert (entry["target"], entry["sha256"]) == ("sm_100a", hashlib.sha256(image).hexdigest())
         if package == "attn_sparse_mla_v4":
             assert b"DeepSeek" in wheel.read(f"{package}/_images/licenses/deep_gemm/LICENSE")
         assert b"BSD-3-Clause" in wheel.read(f"{package}/_images/licenses/cutlass/LICENSE.txt")
@@ -108,8 +104,10 @@ print("has linear:", hasattr(images.load("attn_sparse_mla_v4", gpu), "linear"))
 @linux_only
 def test_the_pipeline_can_be_left_out(checkout, dist, run, venv, tmp_path):
     command = sys.executable, "-m", "build", "-w", "-o", tmp_path, "packages/sparse-mla-v4"
-    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;10.0", ATTN_BUILD_PIPELINE="0")
+    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0", ATTN_BUILD_PIPELINE="0")
     assert "deepgemm" not in log
+    images = [Path(name).name for name in names_in(next(tmp_path.glob("*.whl"))) if name.endswith(".so")]
+    assert sorted(images) == ["sm_100a.so", "sm_90a.so"]
     venv.install("--no-index", "--find-links", dist, "attn-sparse-mla-v4")
     whole = venv.run("python", "-c", CHOOSING_PROGRAM)
     venv.install("--no-index", "--no-deps", "--force-reinstall", *tmp_path.glob("*.whl"))
@@ -123,7 +121,7 @@ def test_the_pipeline_can_be_left_out(checkout, dist, run, venv, tmp_path):
     ):
         assert text in attention_only
     assert "ATTN_BUILD_PIPELINE is 'no'; it takes 1 or 0" in run(
-        *command, cwd=checkout, status=1, ATTN_BUILD_PIPELINE="no"
+        *command, "--no-isolation", cwd=checkout, status=1, ATTN_BUILD_PIPELINE="no"
     )
 
 

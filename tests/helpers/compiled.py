@@ -17,19 +17,19 @@ def with_helpers(**settings):
     return {**os.environ, "PYTHONPATH": path, **settings}
 
 
-def compile_triton(script, capability, calls):
-    """The JSON that the script prints. It may import `triton_compiler`."""
-    command = [sys.executable, script, str(capability), json.dumps(calls)]
+def compile_triton(script, calls):
+    """What the script prints for each architecture's calls. It may import `triton_compiler`."""
+    command = [sys.executable, script, json.dumps(calls)]
     return json.loads(subprocess.check_output(command, env=with_helpers(TRITON_INTERPRET="0")))
 
 
-def has_a_twin(capability):
+def has_a_twin(arch):
     """Such a target differs little from the one before it, so one call is compiled for it and not all."""
-    return capability in (86, 89, 103, 121)
+    return arch in ("sm86", "sm89", "sm103", "sm121")
 
 
-def shared_memory_limit(capability):
-    return (227 if 90 <= capability < 120 else 99) * 1024
+def shared_memory_limit(arch):
+    return (227 if 90 <= int(arch.removeprefix("sm")) < 120 else 99) * 1024
 
 
 def _disassembled(image):

@@ -30,7 +30,7 @@ def compiling_for(capability):
     """Yields a list that receives the resources of each kernel that is launched. The driver stays replaced."""
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
-    driver.get_current_device.return_value = 0
+    driver.get_current_device.return_value = capability  # Triton keeps its kernels by device
     triton.runtime.driver.set_active(driver)
     launched, run = [], triton.JITFunction.run
 

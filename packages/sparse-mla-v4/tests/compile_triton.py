@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels of some conformance cases for one GPU, and prints their resources as JSON."""
+"""Compiles the Triton kernels of some conformance cases for some GPUs, and prints their resources as JSON."""
 
 import contextlib
 import json
@@ -15,26 +15,29 @@ from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._backends.triton import tuning
 from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS
 
+ATTENTION, LOGITS = (
+    replace(each, name="anywhere", supports=replace(each.supports, min_capability=None))
+    for each in (TRITON, TRITON_LOGITS)
+)
+registry().implementations += [ATTENTION, LOGITS]
+
 
 def main(capability, calls):
     tuning.capability, schedule.multiprocessors = lambda device: divmod(capability, 10), lambda device: 16
-    anywhere = replace(TRITON, name="anywhere", supports=replace(TRITON.supports, min_capability=None))
-    registry().implementations.append(anywhere)
-    cases = {(case.name, case.dims["d_qk"]): case for case in cases_of(anywhere) if case.dtype == torch.bfloat16}
+    cases = {(case.name, case.dims["d_qk"]): case for case in cases_of(ATTENTION) if case.dtype == torch.bfloat16}
     launched = []
     for case in (cases[tuple(call)] for call in calls):
         for cut in (contextlib.nullcontext(), forcing(WIDEST, 1))[: 1 + (capability == 90)]:
             with compiling_for(capability) as kernels, cut:
                 case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
             launched.append(kernels)
-    logits = replace(TRITON_LOGITS, name="anywhere", supports=replace(TRITON_LOGITS.supports, min_capability=None))
-    registry().implementations.append(logits)
-    for case in (x for x in cases_of(logits) if x.name in ("ranges", "mxfp4_decode") and x.dims["index_heads"] == 64):
+    for case in (x for x in cases_of(LOGITS) if x.name in ("ranges", "mxfp4_decode") and x.dims["index_heads"] == 64):
         with compiling_for(capability) as kernels:
             case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
         launched.append(kernels)
-    print(json.dumps(launched))
+    return launched
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), json.loads(sys.argv[2]))
+    asked = json.loads(sys.argv[1])
+    print(json.dumps({arch: main(int(arch.removeprefix("sm")), calls) for arch, calls in asked.items()}))

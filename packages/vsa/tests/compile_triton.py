@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for one GPU without running them, and prints their resources as JSON.
+"""Compiles the Triton kernels for some GPUs without running them, and prints their resources as JSON.
 
 It launches through the backend's own code, on CPU tensors.
 """
@@ -29,8 +29,9 @@ def main(capability, calls):
             )
             out, _ = backend.forward(BlockSparseArgs(q, k, v, indices, counts, lengths, size, 0.1, True))
             out.backward(torch.zeros_like(out))
-    print(json.dumps(launched))
+    return launched
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), json.loads(sys.argv[2]))
+    asked = json.loads(sys.argv[1])
+    print(json.dumps({arch: main(int(arch.removeprefix("sm")), calls) for arch, calls in asked.items()}))

@@ -13,12 +13,16 @@ HERE = Path(__file__).parents[1]
 CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), ("one_long_row", 512), ("decode", 512)]
 
 
+@pytest.fixture(scope="module")
+def launched():
+    calls = {arch: CALLS[:1] if has_a_twin(arch) else CALLS for arch in TRITON.evidence}
+    return compile_triton(HERE / "compile_triton.py", calls)
+
+
 @pytest.mark.parametrize("arch", TRITON.evidence)
-def test_triton_kernels(arch):
-    capability = int(arch.removeprefix("sm"))
-    launched = compile_triton(HERE / "compile_triton.py", capability, CALLS[:1] if has_a_twin(capability) else CALLS)
-    kernels = [kernel for call in launched for kernel in call]
-    wanted = {"attend", "score_keys"} | (set() if has_a_twin(capability) else {"merge", "await_flags"})
+def test_triton_kernels(launched, arch):
+    kernels = [kernel for call in launched[arch] for kernel in call]
+    wanted = {"attend", "score_keys"} | (set() if has_a_twin(arch) else {"merge", "await_flags"})
     assert {kernel["name"] for kernel in kernels} == wanted
     for kernel in kernels:
         assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "score_keys")), kernel
@@ -30,7 +34,7 @@ def test_the_blackwell_image(tmp_path):
     """A wrong architecture guard would leave an empty kernel. 10.3 has the same source as 10.0."""
     usage, functions = built_image(HERE.parent, tmp_path, "10.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
-    for name, count, product in [
+    for name, count, mma in [
         ("mla_sm100.*Li1E", 2, "UTCHMMA.WS"),
         ("mla_sm100.*Li2E", 2, "UTCHMMA.2CTA"),
         ("v4_(linear|frontend|root)", 8, "UTCQMMA"),
@@ -39,17 +43,17 @@ def test_the_blackwell_image(tmp_path):
     ]:
         kernels = [code for code in functions if re.search(name, code.partition("\n")[0])]
         assert len(kernels) == count, name
-        assert all(product in code and "LDTM" in code for code in kernels), name
+        assert all(mma in code and "LDTM" in code for code in kernels), name
 
 
 def test_the_hopper_image(tmp_path):
     usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 6
-    products = [code for code in functions if re.search("v4_(linear|frontend|root)", code.partition("\n")[0])]
-    assert len(products) == 8
+    gemms = [code for code in functions if re.search("v4_(linear|frontend|root)", code.partition("\n")[0])]
+    assert len(gemms) == 8
     # Short of registers, ptxas waits after each instruction, and not after every fourth.
-    assert all(0 < 4 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[QH]GMMA", code)) for code in products)
+    assert all(0 < 4 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[QH]GMMA", code)) for code in gemms)
     wide, narrow = (
         [code for code in functions if name in code.partition("\n")[0]] for name in ("mla_wide", "mla_narrow")
     )

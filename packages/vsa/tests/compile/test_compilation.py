@@ -13,18 +13,21 @@ HERE = Path(__file__).parents[1]
 SIZES = [("bfloat16", 128, 64), ("float16", 128, 128), ("float16", 64, 64), ("bfloat16", 64, 256)]
 
 
-@pytest.mark.parametrize("arch", TRITON.evidence)
-def test_triton_kernels(arch):
-    capability = int(arch.removeprefix("sm"))
+@pytest.fixture(scope="module")
+def launched():
     calls = [dict(zip(("dtype", "head_dim", "block_size"), size, strict=True)) for size in SIZES]
-    for kernels in compile_triton(
-        HERE / "compile_triton.py", capability, calls[:1] if has_a_twin(capability) else calls
-    ):
+    by_arch = {arch: calls[:1] if has_a_twin(arch) else calls for arch in TRITON.evidence}
+    return compile_triton(HERE / "compile_triton.py", by_arch)
+
+
+@pytest.mark.parametrize("arch", TRITON.evidence)
+def test_triton_kernels(launched, arch):
+    for kernels in launched[arch]:
         assert [kernel["name"] for kernel in kernels] == ["forward", "query_gradient", "key_value_gradients"]
         for kernel in kernels:
             assert kernel["tensor_cores"], kernel
             assert kernel["stack"] == 0, kernel
-            assert kernel["shared"] <= shared_memory_limit(capability), kernel
+            assert kernel["shared"] <= shared_memory_limit(arch), kernel
 
 
 def test_other_lists_and_lengths_reuse_the_triton_kernels():
@@ -32,7 +35,7 @@ def test_other_lists_and_lengths_reuse_the_triton_kernels():
     changes = [{}, {"width": 1}, {"width": 16, "blocks": 16}, {"width": 7, "blocks": 9, "ragged": True}]
     first, *others = (
         [kernel["key"] for kernel in each]
-        for each in compile_triton(HERE / "compile_triton.py", 90, [base | x for x in changes])
+        for each in compile_triton(HERE / "compile_triton.py", {"sm90": [base | x for x in changes]})["sm90"]
     )
     assert others == [first] * 3
 
@@ -51,7 +54,7 @@ def test_the_blackwell_image(tmp_path):
 def test_the_hopper_image(tmp_path):
     usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
-    # The waits of one step, times the tile shapes. ptxas waits after every product when it runs out of registers.
+    # The waits of one step, times the tile shapes. ptxas waits after every MMA when it runs out of registers.
     for name, waits in {"forward": 2 * 4, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():
         kernels = [code for code in functions if f"block_sparse_{name}" in code.partition("\n")[0]]
         assert len(kernels) == 4
