@@ -96,6 +96,16 @@ def test_an_architecture_gives_its_eager_result(model_type, kind):
         torch.testing.assert_close(generated(ours), generated(eager), rtol=1e-4, atol=1e-4)
 
 
+def test_an_encoder_keeps_its_causal_mask():
+    """Its layers say that they are not causal, so transformers' own SDPA mode loses the mask."""
+    config = transformers.Aimv2TextConfig(**SMALL, hidden_size=32, num_attention_heads=4)
+    model, ids, outputs = transformers.Aimv2TextModel(config).eval(), torch.arange(3, 9)[None], []
+    for implementation in (register(), "eager"):
+        model.set_attn_implementation(implementation)
+        outputs.append(model(ids, attention_mask=torch.ones_like(ids)).last_hidden_state)
+    torch.testing.assert_close(*outputs)
+
+
 def test_no_keyword_is_swallowed():
     model, ids = tiny_model("llama", transformers.AutoModelForCausalLM, register()), torch.arange(3, 9)[None]
     for name, value in (("output_attentions", True), ("head_mask", torch.ones(4)), ("block_indices", ids), ("new", 1)):

@@ -39,7 +39,7 @@ _NOT_FOR_ATTENTION = frozenset(
         "video_grid_thw",
     )
 )
-_eager_only: dict[str, bool] = {}
+_lacking: dict[tuple[str, str], bool] = {}
 
 
 def register() -> str:
@@ -59,25 +59,24 @@ def _descendants(kind: Any) -> Iterator[Any]:
 
 
 @torch.compiler.assume_constant_result
-def _is_eager_only(module_name: str) -> bool:
-    """Whether the models beside this Python module cannot take SDPA's masks: bools, and None for a causal one.
-
-    Such models add to their mask, or join biases to it, and mean by None that all is visible.
-    """
+def _models_lack(attribute: str, module_name: str) -> bool:
+    """Whether there are models beside this Python module, and none of them has the attribute."""
     from transformers import PreTrainedModel
 
-    if (folder := module_name.rpartition(".")[0]) not in _eager_only:
+    if (attribute, folder := module_name.rpartition(".")[0]) not in _lacking:
         models = [each for each in _descendants(PreTrainedModel) if each.__module__.rpartition(".")[0] == folder]
-        _eager_only[folder] = bool(models) and not any(each._supports_sdpa for each in models)
-    return _eager_only[folder]
+        _lacking[attribute, folder] = bool(models) and not any(getattr(each, attribute, None) for each in models)
+    return _lacking[attribute, folder]
 
 
 def _mask(*, config: object = None, **description: Any) -> Tensor | None:
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    if any(_is_eager_only(each.__module__) for each in type(config).__mro__):
+    # Models without SDPA add to their mask, or join biases to it, and mean by None that all is visible.
+    if any(_models_lack("_supports_sdpa", each.__module__) for each in type(config).__mro__):
         return eager_mask(config=config, **description)
-    if getattr(config, "use_bidirectional_attention", False):  # its layers would not read None as causal
+    # The layers of an encoder may be given a causal mask, but need not read None as one.
+    if getattr(config, "use_bidirectional_attention", False) or _models_lack("generate", type(config).__module__):
         description["allow_is_causal_skip"] = False
     return sdpa_mask(config=config, **description)
 
@@ -134,7 +133,7 @@ def _forward(
             mask, cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k, q.shape[1], k.shape[1]
         )
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", True) and not _is_eager_only(type(module).__module__)
+        is_causal = getattr(module, "is_causal", True) and not _models_lack("_supports_sdpa", type(module).__module__)
     causal = mask is None and bool(is_causal)
     if causal and q.shape[1] > 1:  # a prefill into a static cache, whose later keys are still empty
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
