@@ -64,7 +64,7 @@ def in_pieces(kernel: Callable[..., Results], q: Tensor, k: Tensor, v: Tensor, e
     # Backward kernels pad the channels, and may give each query head its own dk and dv. A call without gradients is
     # cut alike, so that dropout draws the same numbers when it is repeated with them.
     (batch, queries, heads, width), kv_heads = q.shape, k.shape[2]
-    size = batch * heads * torch.sym_max(queries, k.shape[1]) * ((max(width, v.shape[3]) + 63) // 64 * 64)
+    size = batch * heads * max(queries, k.shape[1]) * ((max(width, v.shape[3]) + 63) // 64 * 64)
     if size < MOST_ELEMENTS:
         is_traced = torch.compiler.is_compiling() or type(q) is not Tensor
         out, lse = kernel(
