@@ -20,16 +20,21 @@ def _cudnn_version() -> str:
 
 CUDNN = Library(name="cudnn", versions=">=9", bundled=_cudnn_version)
 _TORCH = Library(name="torch", versions=">=2.11.0a0", bundled=lambda: str(torch.__version__))
+_FRONTEND = Library(name="nvidia-cudnn-frontend", versions=">=1.35.1,<2")
 _ADAPTERS = "attn_backend_select._backends"
 _HALVES, _FLOATS = (torch.bfloat16, torch.float16), (torch.bfloat16, torch.float16, torch.float32)
 _BAND = ("gqa", "lse", "causal", "window")
 _MASKS = ("dense_mask", "structured_mask", "sequences")
 _RUN_ON_HOPPER = {"sm90": Evidence.HARDWARE, "others": Evidence.NOT_RUN}
+_OF_FRONTEND = {"sm90": Evidence.HARDWARE, "sm100": Evidence.NOT_RUN, "sm103": Evidence.NOT_RUN}
 
 
 def _flash(*features: str) -> Support:
     return Support(
-        min_capability=(8, 0), dtypes=_HALVES, features=(*_BAND, "sequences", "sink", *features), backward=True
+        min_capability=(8, 0),
+        dtypes=_HALVES,
+        features=(*_BAND, "structured_mask", "sequences", "sink", *features),
+        backward=True,
     )
 
 
@@ -123,6 +128,22 @@ IMPLEMENTATIONS = (
         evidence=_RUN_ON_HOPPER,
     ),
     Implementation(
+        name="cudnn-flex",
+        op="attention",
+        forward=f"{_ADAPTERS}.cudnn_flex:forward",
+        library=_FRONTEND,
+        supports=Support(
+            archs=tuple(_OF_FRONTEND),
+            dtypes=_HALVES,
+            dims={"head_dim": (64, 128)},  # at 112 its gradients are wrong
+            features=(*_BAND, "structured_mask"),
+            backward=True,
+        ),
+        rules=_rules.cudnn_flex,
+        compiles=True,
+        evidence=_OF_FRONTEND,
+    ),
+    Implementation(
         name="flashinfer",
         op="attention",
         forward=f"{_ADAPTERS}.flashinfer:forward",
@@ -147,6 +168,22 @@ IMPLEMENTATIONS = (
         confirm=f"{_ADAPTERS}.flashmla:lacks_kernels",
         priority=20,
         evidence=_RUN_ON_HOPPER,
+    ),
+    Implementation(
+        name="cudnn-block-sparse",
+        op="block_sparse_attention",
+        forward=f"{_ADAPTERS}.cudnn_block_sparse:forward",
+        library=_FRONTEND,
+        supports=Support(
+            archs=tuple(_OF_FRONTEND),
+            dtypes=(torch.bfloat16,),
+            dims={"head_dim": (128,), "block_size": (64, 128)},
+            features=("gqa", "lse"),
+            backward=True,
+        ),
+        priority=15,
+        compiles=True,
+        evidence=_OF_FRONTEND,
     ),
     Implementation(
         name="fastvideo",

@@ -7,7 +7,7 @@ from attn_backend_select._tuning import tuning_file
 from attn_core.plugin import Call, Implementation, ranking
 
 _FEW_QUERIES, _FEW_KEYS = 64, 16
-_MOST_SCORES_OF_MATH = 2**24
+_MOST_SCORES_OF_MATH, _FEW_SCORES = 2**24, 2**26
 _BELOW_REFERENCE = -2000
 _OF_REFERENCE = -1000
 
@@ -31,6 +31,7 @@ def priorities(call: Call) -> dict[str, int]:
         if is_native
         else 30,
         "sdpa-cudnn": 85 if is_native else 35,
+        "cudnn-flex": 97 if scores >= _FEW_SCORES else 19,  # it spends more time on the host than small calls take
         "flash-attn-2": 45,
         "sdpa-flash": 44,
         "flex": 20,
@@ -43,15 +44,20 @@ def priorities(call: Call) -> dict[str, int]:
     if 0 < details.keys < _FEW_KEYS and device.type == "cuda":
         # Its gradients are then up to three times as far off as plain PyTorch's, and the scores take little room.
         found |= {"sdpa-efficient": -1, "sdpa-math": 0}
+    if details.mask:  # without the longest document's length they launch blocks for the whole sequence in each
+        found |= {"flash-attn-2": 19, "sdpa-flash": 19}
     if 0 < details.queries < _FEW_QUERIES:
         # Memory bounds decoding, so what counts is splitting the keys. cuDNN would build a plan at each step.
         found |= {"flash-attn-3": min(found["flash-attn-3"], 48), "flash-attn-4": 30, "sdpa-cudnn": 12}
+        found["cudnn-flex"] = 19
     elif _needs_stored_mask(call):
         found["sdpa-cudnn"] = 18
     elif details.dropout and device.tensor_cores == "tcgen05":  # reported to be 5 to 7 times slower with dropout
         found["sdpa-cudnn"] = 35
     elif device.tensor_cores == "wgmma" and max(widths_of(call)) <= 64 and not call.needs_grad:
         found["sdpa-cudnn"] = 96
+    if not details.lengths_recur:
+        found["sdpa-cudnn"] = 12
     return found
 
 
@@ -65,4 +71,6 @@ def rank(call: Call, implementations: Sequence[Implementation], versions: rankin
     """What `attn tune` timed comes first, and what it found wrong comes last."""
     names = by_rules(call, implementations)
     seconds, wrong = tuning_file.measured(call, versions)
+    if call.details and not call.details.lengths_recur:  # its time was taken with a plan
+        seconds = {name: time for name, time in seconds.items() if name != "sdpa-cudnn"}
     return sorted(names, key=lambda name: (name in wrong, name not in seconds, seconds.get(name, 0.0)))

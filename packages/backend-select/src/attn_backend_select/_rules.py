@@ -63,11 +63,17 @@ def _grid(details: Details, layouts: tuple[str, ...] = ("dense", "packed", "padd
 
 
 def _flash_family(call: Call, widest: int) -> Reasons:
+    details, is_masked = details_of(call), "structured_mask" in call.features
     yield from failed(
+        (
+            is_masked and (details.mask != "documents" or not details.is_square),
+            "of masks it takes only masks.documents",
+        ),
+        (is_masked and "alibi" in call.features, "does not take ALiBi together with a mask"),
         (widest > 256, f"head_dim is {widest}; takes at most 256"),
         ("sink" in call.features and call.needs_grad, "gradients are needed; has no backward with a sink"),
     )
-    yield from _grid(details_of(call), _DENSE_OR_PACKED)
+    yield from _grid(details, _DENSE_OR_PACKED)
 
 
 def flash_attn_2_widths(device: Device, version: Version, width: int, dropout: float, needs_grad: bool) -> Reasons:
@@ -86,7 +92,7 @@ def flash_attn_2(call: Call, versions: Versions) -> Reasons:
         ("2.4", "ALiBi", "alibi" in used),
         ("2.4.1", "a deterministic backward", details.deterministic and call.needs_grad),
         ("2.6", "softcap", "softcap" in used),
-        ("2.6", "the lse of packed sequences", {"lse", "sequences"} <= used),
+        ("2.6", "the lse of packed sequences", "lse" in used and bool({"sequences", "structured_mask"} & used)),
         ("2.7", "torch.compile", details.traced),
         ("2.7.3", call.device.arch, _major(call.device) >= 10),
     ]
@@ -242,7 +248,7 @@ def flex(call: Call, _versions: Versions) -> Reasons:
     """It is held to what compiled and was right in torch 2.11."""
     width, details, used = widths_of(call)[0], details_of(call), set(call.features)
     is_stored, lengths = bool({"dense_mask", "structured_mask", "sequences"} & used), (details.queries, details.keys)
-    yield from _grid(details, _DENSE_OR_PACKED)
+    yield from _grid(details)
     yield from failed(
         # A wider kernel may ask for more shared memory than even an H100 has.
         (not 16 <= width <= 128, f"head_dim is {width}; takes 16 to 128"),
@@ -251,6 +257,18 @@ def flex(call: Call, _versions: Versions) -> Reasons:
             details.traced and (is_stored or "alibi" in used or 0 in lengths),
             "under torch.compile it takes no mask, sequences, ALiBi or open lengths",
         ),
+    )
+
+
+def cudnn_flex(call: Call, _versions: Versions) -> Reasons:
+    details = details_of(call)
+    yield from _grid(details)
+    yield from failed(
+        (
+            not details.is_prepared or details.mask not in ("documents", "Slices", "Intervals"),
+            "takes only Slices or Intervals in a masks.Prepared, since its plan waits for the device",
+        ),
+        (details.traced, "torch.compile cannot trace it"),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.backends import cuda
 
 from attn_backend_select._plugin import IMPLEMENTATIONS
-from attn_core import Sequences, attention, explain
+from attn_core import Sequences, attention, explain, masks
 from attn_core._conformance import Case, Declined, cases_of, run_case
 from attn_core._dispatch.discovery import registry
 from attn_core._dispatch.resolution import assess
@@ -171,6 +171,9 @@ OUTSIDE = [None, *(each.name for each in IMPLEMENTATIONS if each.op == "attentio
 def with_gradients(qkv, grad, backend, **options):
     """Without them, where the backend has no backward."""
     leaves = [x.detach().requires_grad_() for x in qkv]
+    if backend == "cudnn-flex" and "sequences" not in options:
+        everything = torch.tensor([0, qkv[0].shape[1]], device=GPU)
+        options["mask"] = masks.Prepared(masks.documents(everything, causal=False))
     if explain(attention, *leaves, **options, backend=backend).selected:
         out = attention(*leaves, **options, backend=backend)
         return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
@@ -211,6 +214,8 @@ def test_a_gradient_with_any_strides(backend, compiles, view):
         "transposed": qkv[0].mT.contiguous().mT,
     }[view]
     got = with_gradients(qkv, grad, backend)
+    if compiles and backend in ("flash-attn-4", "cudnn-flex"):
+        pytest.skip("refused under torch.compile")
     if compiles and len(got) > 1:
         torch._dynamo.reset()
         leaves = [x.detach().requires_grad_() for x in qkv]

@@ -62,11 +62,11 @@ def demo(
     )
     prepared, cells = plan.prepare_mask(known[mask], q, k), masks.dense(known[mask], tokens, tokens)[0, 0]
     shape = next(each for each in tiling.TILINGS if each.dim == _DIM)
-    made = prepared.plan
-    classes = classes_of_plan(made) if isinstance(made, plan.Plan) else classes_of_cells(cells, shape.rows, shape.keys)
+    selected = explain(attention, q, k, v, mask=prepared).selected
+    made = plan.plan_for(prepared.mask, q, k) if selected == "sm120.mma" else None
+    classes = classes_of_plan(made) if made else classes_of_cells(cells, shape.rows, shape.keys)
     exact = attention(q.float(), k.float(), v.float(), mask=cells, backend="reference")
     error = (attention(q, k, v, mask=prepared) - exact).norm() / exact.norm()
-    selected = explain(attention, q, k, v, mask=prepared).selected
     seconds = bench.median_seconds(
         {"": lambda: attention(q, k, v, mask=prepared)}, device, rounds=3, replays=made is not None
     )[""]

@@ -12,6 +12,7 @@ from attn_core._conformance import Declined, cases_of, run_case
 from attn_core.testing import conformance_test
 from attn_sm120_fwd import prepare_mask
 from attn_sm120_fwd._backends.mma import tiling
+from attn_sm120_fwd._backends.mma.plan import plan_for
 from attn_sm120_fwd._demo import classes_of_cells, classes_of_plan
 from attn_sm120_fwd._plugin import FLEX, MMA
 
@@ -86,7 +87,8 @@ def test_the_plan_has_the_classes_of_the_cells_and_serves_other_shapes_as_the_ma
     )
     cells, q = masks.dense(mask, tokens, tokens), normal(1, tokens, 8, 128)
     prepared = prepare_mask(cells if form == "dense" else mask, q, q)
-    assert torch.equal(classes_of_plan(prepared.plan), classes_of_cells(cells[0, 0], *prepared.plan.made_for[2:4]))
+    made = plan_for(prepared.mask, q, q)
+    assert torch.equal(classes_of_plan(made), classes_of_cells(cells[0, 0], *made.made_for[2:4]))
     for k in (q, q[:, :, :2]):
         assert torch.equal(attention(q, k, k, mask=prepared), attention(q, k, k, mask=cells))
 
@@ -115,6 +117,7 @@ def test_a_prepared_mask_follows_its_tensors(form, mode):
         old, new = (masks.documents(torch.tensor([0, cut, 1024], device=GPU)) for cut in (256, 700))
         old, new = (masks.dense(each, 1024, 1024) if form == "dense" else each for each in (old, new))
         prepared = prepare_mask(old, q, q)
+        attention(q, q, q, mask=prepared)
         tensors = [[each] if form == "dense" else vars(each).values() for each in (old, new)]
         for target, source in zip(*tensors, strict=True):
             if isinstance(target, torch.Tensor):

@@ -148,7 +148,8 @@ def planned(plan: Callable[..., T], tensors: tuple[torch.Tensor | None, ...], op
         return plan(*tensors, *options)
     try:
         given = [x for x in tensors if x is not None]
-        state = (torch.is_grad_enabled(), _scope.pinned, _scope.explaining, settings.fingerprint())
+        modes = (torch.is_grad_enabled(), torch._C._get_deterministic_algorithms())
+        state = (modes, _scope.pinned, _scope.explaining, settings.fingerprint())
         # The key only keeps common calls apart. The guards compare all metadata, and do so in C++.
         key = (plan, state, options, *map(type, (*options, *tensors)), given[0].shape, given[1].shape)
         guards, result = _plans.get(key, (None, None))

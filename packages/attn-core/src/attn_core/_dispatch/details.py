@@ -1,4 +1,4 @@
-"""What else about a call to `attention` the choice of a backend may depend on."""
+"""What else about a call the choice of a backend may depend on."""
 
 import operator
 from typing import NamedTuple
@@ -16,6 +16,7 @@ class Details(NamedTuple):
     queries: int
     """Of one sequence; a mean if they are packed."""
     keys: int
+    """In the sparse ops, those that one query can list."""
     is_square: bool
     """The queries are known to number as many as the keys."""
     value_dim: int
@@ -28,6 +29,12 @@ class Details(NamedTuple):
     """PyTorch's deterministic mode is on."""
     traced: bool = False
     """By torch.compile."""
+    mask: str = ""
+    """The name of its type, or "documents" if `masks.documents` has made it."""
+    is_prepared: bool = False
+    """The mask is a `masks.Prepared`."""
+    lengths_recur: bool = True
+    """These exact lengths are likely to come often enough to repay a plan that serves no others."""
 
 
 def coarse(size: int) -> int:

@@ -5,20 +5,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from attn_core.plugin._tiles import TILE, tiled
 from attn_core.plugin.softmax import join_sink
 
 # Each mix of options is a graph of one function. Beyond its limit, Dynamo would leave the function unfused.
 _MOST_GRAPHS = 256
 
 
-# These two keep our graphs apart from those that a user compiles of PyTorch's functions.
-def _block_mask(*args: Any, **options: Any) -> Any:
-    return create_block_mask(*args, **options)
+def _visible_cells(
+    is_visible: Callable[..., torch.Tensor], batch: int, heads: int, queries: int, keys: int, device: torch.device
+) -> torch.Tensor:
+    """Of each tile. The result has no batch or head axis unless the function uses that index."""
+    b, h = (torch.arange(count, device=device) for count in (batch, heads))
+    i, j = tiled(queries, device)[None, None, :, None, :, None], tiled(keys, device)[None, None, None, :, None, :]
+    cells = is_visible(b.view(-1, 1, 1, 1, 1, 1), h.view(1, -1, 1, 1, 1, 1), i.int(), j.int())
+    return torch.broadcast_tensors(cells, i, j)[0].sum((4, 5), dtype=torch.int32)
 
 
 def _flex(*args: Any, **options: Any) -> Any:
+    """It keeps our graphs apart from those that a user compiles of PyTorch's function."""
     return flex_attention(*args, **options)
 
 
@@ -34,13 +41,39 @@ def _fused(function: Callable[..., Any]) -> Any:
     return function if torch.compiler.is_compiling() else _compiled(function)
 
 
-def forward(args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _lists(flags: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The number of flagged tiles in each row, and their columns before the others."""
+    flags = flags.contiguous()
+    return flags.sum(3, dtype=torch.int32), flags.argsort(dim=3, descending=True, stable=True).int()
+
+
+def _block_mask(seen: Any, has_mod: bool) -> BlockMask | None:
+    if seen.is_visible is None:
+        return None
+    (batch, queries, heads, _), keys = seen.q.shape, seen.k.shape[1]
+    if has_mod:  # nothing is known of it but what it gives for each cell
+        counts = _fused(_visible_cells)(seen.is_visible, batch, heads, queries, keys, seen.q.device)
+        touched, full = counts > 0, counts == TILE * TILE
+    else:
+        touched, full = seen.tiles()
+    if queries % TILE or keys % TILE:  # as in PyTorch's own block masks, a tile that overhangs is partial
+        full[:, :, queries // TILE :] = full[..., keys // TILE :] = False
+    partial = touched > full
+    lists: Any = (x for flags in (partial, full, partial.mT, full.mT) for x in _lists(flags))
+    return BlockMask((queries, keys), *lists, BLOCK_SIZE=(TILE, TILE), mask_mod=seen.is_visible)  # type: ignore[misc]
+
+
+def forward(args: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes an `attn_core.AttentionArgs`."""
-    q, softcap, score_mod, seen, blocks = args.q, args.softcap, args.score_mod, args.visibility(), None
-    batch, queries, heads, _ = seen.q.shape
-    if seen.is_visible is not None:
-        own = batch if seen.by_batch else None, heads if seen.by_head else None
-        blocks = _fused(_block_mask)(seen.is_visible, *own, queries, seen.k.shape[1], device=q.device)
+    q, softcap, score_mod, seen, has_mod = (
+        args.q,
+        args.softcap,
+        args.score_mod,
+        args.visibility(),
+        args.mask_mod is not None,
+    )
+    key = ("flex", q.shape[1], args.k.shape[1], args.band)
+    blocks = _block_mask(seen, True) if has_mod else args.planned(key, lambda: _block_mask(seen, False))
     cap = None if softcap is None else q.new_full((), softcap, dtype=torch.float32)
     slopes = None if args.alibi_slopes is None else args.alibi_slopes.contiguous()
 
@@ -56,9 +89,9 @@ def forward(args: Any) -> tuple[torch.Tensor, torch.Tensor]:
     is_plain = cap is None and slopes is None and score_mod is None
     # In torch 2.11, the kernel that it chooses for few queries gave a wrong lse under a window.
     out, aux = _fused(_flex)(
-        seen.q.transpose(1, 2).contiguous(),
-        seen.k.transpose(1, 2).contiguous(),
-        seen.v.transpose(1, 2).contiguous(),
+        seen.q.contiguous().transpose(1, 2),
+        seen.k.contiguous().transpose(1, 2),
+        seen.v.contiguous().transpose(1, 2),
         None if is_plain else changed,
         blocks,
         args.scale,
@@ -68,6 +101,8 @@ def forward(args: Any) -> tuple[torch.Tensor, torch.Tensor]:
     )
     if not torch.compiler.is_compiling() and (function := getattr(out.grad_fn, "_forward_cls", None)):
         function.metadata.bw_donated_idxs = []  # compiled without donation it is None, which PyTorch takes for some
+    if not args.with_lse and args.sink is None:
+        return out.transpose(1, 2).reshape(*q.shape[:3], -1).contiguous(), None
     out, lse = out.transpose(1, 2), aux.lse.transpose(1, 2)
     if args.sink is not None:
         share, lse = join_sink(lse, args.sink)

@@ -39,8 +39,8 @@ def _spoilt(q_offsets: Tensor, k_offsets: Tensor, queries: int, keys: int, longe
     bounds = torch.stack([q_offsets.clamp(0, queries), k_offsets.clamp(0, keys)])
     lengths, tokens = bounds.diff(), torch.arange(queries, dtype=torch.int32, device=bounds.device)
     is_bad = (lengths > longest).any(0) | (lengths < 0).any() | bounds[:, 0].any()
-    # The tokens after the last sequence are sound.
-    return pad(is_bad, (0, 1))[torch.searchsorted(bounds[0, 1:], tokens, right=True)]
+    # The tokens after the last sequence are sound. Inductor cannot search a slice, such as one of `bounds`.
+    return pad(is_bad, (0, 1))[torch.searchsorted(q_offsets[1:].clamp(0, queries), tokens, right=True)]
 
 
 def _packing(q_offsets: Tensor, k_offsets: Tensor, queries: int, keys: int, longest: int) -> Packing:
@@ -56,12 +56,28 @@ def _packing(q_offsets: Tensor, k_offsets: Tensor, queries: int, keys: int, long
     return Packing(q_offsets, k_offsets, most_queries, max(2, longest))
 
 
+def _documents(offsets: Tensor, batch: int, tokens: int) -> Packing:
+    """Of all sequences end to end. Tokens outside the documents form sequences with only queries or only keys."""
+    offsets = pad(offsets.clamp(0, tokens), (2, 1), value=0)
+    q_offsets, k_offsets = both = offsets.repeat(2, 1)
+    q_offsets[1], k_offsets[-1] = offsets[2], offsets[-2]
+    q_offsets[-1:].fill_(tokens)
+    starts = torch.arange(batch, dtype=torch.int32, device=offsets.device)[:, None] * tokens
+    both = pad((both[:, None] + starts).flatten(1), (0, 1), value=batch * tokens)
+    return Packing(both[0].clone(), both[1].clone(), max(2, tokens), max(2, tokens))
+
+
 def attend(
     kernel: Callable[[Piece], Results], args: AttentionArgs, *, takes_pair: bool = False, multiple: int = 8
 ) -> Results:
     """Unless the kernel `takes_pair` of unlike widths, both are padded to the larger, and then to the `multiple`."""
     q, k, v, sequences, sink, slopes = args.q, args.k, args.v, args.sequences, args.sink, args.alibi_slopes
-    (left, right), causal = args.band, args.band[1] == 0
+    (left, right), shape, packing, spoilt = args.band, q.shape[:3], None, None
+    if args.mask is not None:
+        offsets, is_causal = args.documents()
+        packing = args.planned(("documents", shape[:2]), lambda: _documents(offsets, *shape[:2]))
+        (q, k, v), right = (x.flatten(0, 1)[None] for x in (q, k, v)), 0 if is_causal else right
+    causal = right == 0
     (_, queries, _, width), keys, value_width = q.shape, k.shape[1], v.shape[3]
     widths = (width, width, value_width) if takes_pair else (max(width, value_width),) * 3
     q, k, v = (
@@ -71,7 +87,6 @@ def attend(
     left = min(left, 2**30)
     window = (-1, -1) if causal and left < 0 else (left, min(right, 2**30))
 
-    packing = spoilt = None
     if sequences is not None and sequences.q_offsets is not None and sequences.k_offsets is not None:
         longest = (
             max(queries, keys) if sequences.longest is None else max(1, min(sequences.longest, max(queries, keys)))
@@ -106,4 +121,4 @@ def attend(
     if spoilt is not None:  # as a factor, so that the gradients are NaN too
         out = out * torch.where(spoilt[..., None], torch.nan, 1).to(out.dtype)
         lse = None if lse is None else lse.masked_fill(spoilt, torch.nan)
-    return out.contiguous(), lse
+    return out.contiguous().view(*shape, value_width), None if lse is None else lse.view(shape)

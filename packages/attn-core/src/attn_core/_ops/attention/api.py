@@ -4,10 +4,10 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from attn_core._ops.attention import masks, reference
+from attn_core._ops.attention import masks, recurrence, reference
 from attn_core._ops.attention.args import AttentionArgs, Window
+from attn_core._ops.attention.cells import Mod
 from attn_core._ops.attention.sequences import Sequences
-from attn_core._ops.attention.visibility import Mod
 from attn_core.plugin import resolve
 
 
@@ -113,6 +113,7 @@ def attention(
         return_lse=return_lse,
     )
     forward = resolve(args, backend)
+    recurrence.count(args)
     out, lse = forward(args) if args.q.numel() and args.v.numel() else reference.forward(args)
     if sequences is not None and sequences.q_offsets is not None:
         out, lse = out[0], lse[0] if return_lse else lse

@@ -1,17 +1,22 @@
 """What an implementation of `attention` receives."""
 
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from attn_core._dispatch.details import constant, sizes_of
-from attn_core._ops.attention.masks import Mask, check_mask
+from attn_core._ops.attention import recurrence
+from attn_core._ops.attention.cells import Mod, disjoint_intervals
+from attn_core._ops.attention.common_masks import document_offsets, is_documents
+from attn_core._ops.attention.masks import Mask, Prepared, Slices, check_mask, plain, planned
 from attn_core._ops.attention.sequences import Sequences, checked_sequences, layout_of, mean_lengths, with_batch_axis
-from attn_core._ops.attention.visibility import Mod, Visibility, visibility
+from attn_core._ops.attention.visibility import Visibility, visibility
 from attn_core.plugin import Description, checks
 
+T = TypeVar("T")
 Window = tuple[int | None, int | None]
 
 
@@ -129,6 +134,25 @@ class AttentionArgs(NamedTuple):
         """All that hides keys, as one function of indices, for kernels that take a mask or a `mask_mod`."""
         return visibility(self.q, self.k, self.v, self.mask, *self.band, self.sequences, self.mask_mod)
 
+    def planned(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, which a prepared mask remembers. The key names the backend, and what else the result depends on."""
+        return planned(self.mask, key, make)
+
+    def intervals(self) -> tuple[Tensor, Tensor]:
+        """The keys that `Slices` or `Intervals` show each query: low and high bounds that rise along a row.
+
+        Both are [B or 1, H or 1, Sq, N]. Intervals may be empty.
+        """
+        return disjoint_intervals(self._plain_mask(), self.q.shape[1], self.k.shape[1])
+
+    def documents(self) -> tuple[Tensor, bool]:
+        """If the details name such a mask: the offsets of `masks.documents`, and whether it is causal."""
+        mask: Slices = self._plain_mask()
+        return document_offsets(mask), mask.types is not None
+
+    def _plain_mask(self) -> Any:
+        return None if self.mask is None else plain(self.mask)
+
     def describe(self) -> Description:
         q, k, v, sequences = self.q, self.k, self.v, self.sequences
         batch = q.shape[0] if sequences is None or sequences.q_offsets is None else sequences.q_offsets.shape[0] - 1
@@ -157,5 +181,8 @@ class AttentionArgs(NamedTuple):
             len(learnable) > 0 and torch.is_grad_enabled(),
             torch.are_deterministic_algorithms_enabled(),
             torch.compiler.is_compiling(),
+            "" if self.mask is None else "documents" if is_documents(self.mask) else type(plain(self.mask)).__name__,
+            isinstance(self.mask, Prepared),
+            recurrence.recurs(self),
         )
         return Description("attention", (q, k, v, *learnable), {"head_dim": q.shape[3]}, features, details)

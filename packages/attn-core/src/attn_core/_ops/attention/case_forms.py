@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_core._ops.attention import masks
+from attn_core._ops.attention import common_masks, masks
 from attn_core._ops.attention.api import attention
 from attn_core._ops.attention.sequences import Sequences
 from attn_core.plugin.conformance import Inputs
@@ -47,6 +47,16 @@ def block_lists(inputs: Inputs, batch: int, heads: int, queries: int, keys: int)
     return masks.BlockLists(
         indices.to(inputs.device, torch.int32), counts.to(inputs.device, torch.int32), (130, 100)
     ), shown
+
+
+def documents(
+    inputs: Inputs, batch: int, heads: int, queries: int, keys: int, *, causal: bool = True
+) -> tuple[masks.Slices, Tensor]:
+    """One is empty and one has a single token. The first and the last tokens are in none."""
+    offsets = torch.tensor([3, 40, 40, 41, queries - 9])
+    of_query, of_key = (torch.bucketize(torch.arange(count), offsets, right=True) for count in (queries, keys))
+    shown = (of_query[:, None] == of_key) & (of_key > 0) & (of_key < len(offsets))
+    return common_masks.documents(offsets.to(inputs.device), causal=causal), shown.tril() if causal else shown
 
 
 STRUCTURES = slices, intervals, block_lists

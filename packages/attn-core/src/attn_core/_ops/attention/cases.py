@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from attn_core._ops.attention.api import attention
-from attn_core._ops.attention.case_forms import STORAGES, STRUCTURES, stored
+from attn_core._ops.attention.case_forms import STORAGES, STRUCTURES, documents, intervals, slices, stored
+from attn_core._ops.attention.masks import Prepared
 from attn_core._ops.qkv_problem import QkvProblem, laid_out
 from attn_core.plugin.conformance import Inputs, Scenario
 
@@ -24,6 +25,7 @@ def _problem(
     mask_shape: tuple[int, ...] | None = None,
     heads: int = 4,
     structure: Callable[..., tuple[Any, torch.Tensor]] | None = None,
+    is_prepared: bool = False,
     storage: str = "",
     value_dim: int | None = None,
     **options: Any,
@@ -49,8 +51,8 @@ def _problem(
     ):
         seen = seen & within if is_limited else seen
     if structure:
-        options["mask"], shown = structure(inputs, batch, heads, queries, keys)
-        seen = seen & shown
+        mask, shown = structure(inputs, batch, heads, queries, keys)
+        options["mask"], seen = Prepared(mask) if is_prepared else mask, seen & shown
     if mask_mod := options.get("mask_mod"):
         seen = seen & mask_mod(*torch.meshgrid(*map(torch.arange, seen.shape), indexing="ij"))
     for name, shape in (("sink", (heads,)), ("alibi_slopes", (batch, heads))):
@@ -71,6 +73,7 @@ def _problem(
     return QkvProblem(inputs, function, qkv, options, seen.to(inputs.device), positions.to(inputs.device))
 
 
+_LONGER = partial(_problem, queries=400, keys=400)
 SCENARIOS: dict[str, Scenario] = {
     "dense": _problem,
     "one_query": partial(_problem, queries=1),
@@ -108,6 +111,11 @@ SCENARIOS: dict[str, Scenario] = {
         )
         for each in STRUCTURES
     },
+    "documents": partial(_LONGER, structure=documents, kv_heads=2),
+    "documents_window": partial(_LONGER, structure=partial(documents, causal=False), window=(50, 7)),
+    "prepared_documents": partial(_LONGER, structure=documents, is_prepared=True, layout="misaligned"),
+    "prepared_slices": partial(_LONGER, structure=slices, is_prepared=True, keys=420, kv_heads=2),
+    "prepared_intervals": partial(_LONGER, structure=intervals, is_prepared=True, keys=280, window=(99, 30)),
     **{name: partial(_problem, storage=name, batch=5, kv_heads=2, causal=True, keys=210) for name in STORAGES},
     "packed_window_alibi": partial(_problem, storage="packed", batch=5, window=(30, 9), alibi_slopes=True),
     "dropout": partial(_problem, dropout=0.25, kv_heads=2, causal=True),

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 import torch
 
-from attn_core._ops.attention.masks import CAUSAL, FULL, Intervals, Slices
+from attn_core._ops.attention.masks import CAUSAL, FULL, Intervals, Mask, Slices, plain
 from attn_core.plugin import checks
 
 Device = torch.device | str | None
@@ -25,7 +25,25 @@ def documents(offsets: torch.Tensor, *, causal: bool = True) -> Slices:
     if offsets.ndim != 1 or len(offsets) < 2:
         raise ValueError(f"offsets has shape {tuple(offsets.shape)}; it takes [documents + 1]")
     ranges = offsets.int().unfold(0, 2, 1)
-    return Slices(ranges, ranges, ranges.new_full(ranges.shape[:1], CAUSAL) if causal else None)
+    if not causal or torch.compiler.is_compiling():
+        return Slices(ranges, ranges, ranges.new_full(ranges.shape[:1], CAUSAL) if causal else None)
+    with torch.inference_mode(False):  # so that PyTorch counts the writes to it
+        types = torch.full(ranges.shape[:1], CAUSAL, dtype=torch.int32, device=offsets.device)
+    types.is_all_causal = True  # type: ignore[attr-defined]
+    return Slices(ranges, ranges, types)
+
+
+def is_documents(mask: Mask | None) -> bool:
+    """Whether `documents` has made the mask. Its ranges then overlap in memory, so each begins where one has ended."""
+    if mask is None or torch.compiler.is_compiling() or not isinstance(mask := plain(mask), Slices):
+        return False
+    is_uniform = mask.types is None or (hasattr(mask.types, "is_all_causal") and not mask.types._version)
+    return is_uniform and mask.q_ranges is mask.k_ranges and mask.q_ranges.stride(0) == mask.q_ranges.stride(1)
+
+
+def document_offsets(mask: Slices) -> torch.Tensor:
+    """Of a mask for which `is_documents` holds. They never fall, so zeros after the last are empty documents."""
+    return torch.cat([mask.q_ranges[:1, 0], mask.q_ranges[:, 1]]).cummax(0).values
 
 
 def prefix_lm(prefix: int, length: int, *, device: Device = None) -> Slices:

@@ -1,13 +1,18 @@
 """The mask types, and their dense expansion. A cell that is listed twice is visible once."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from attn_core.plugin import checks
 
+T = TypeVar("T")
+
 FULL, CAUSAL, INVCAUSAL, BICAUSAL = range(4)
+_MOST_PLANS = 8
 
 
 @dataclass(frozen=True)
@@ -55,13 +60,55 @@ Plain = Tensor | Slices | Intervals | BlockLists
 
 @dataclass(frozen=True)
 class Prepared:
-    """A mask with a backend's plan for it. Other backends take only the mask."""
+    """A mask that keeps what backends have planned for it, for all later calls with the same shapes."""
 
     mask: Plain
-    plan: object
+    _plans: dict[Hashable, tuple[tuple[int, ...], Any]] = field(default_factory=dict, init=False, compare=False)
+
+    def __reduce__(self) -> tuple[type, tuple[Plain]]:
+        return Prepared, (self.mask,)
+
+    def forget(self) -> None:
+        self._plans.clear()
+
+    def tensors(self) -> list[Tensor]:
+        parts = [self.mask] if isinstance(self.mask, Tensor) else vars(self.mask).values()
+        return [x for x in parts if isinstance(x, Tensor)]
+
+    def sees_writes(self) -> bool:
+        """PyTorch counts the writes to a tensor, but not to an inference tensor, nor between the runs of a graph."""
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            return False
+        return not any(
+            x.is_inference() or (x.is_cuda and torch.cuda.is_current_stream_capturing()) for x in self.tensors()
+        )
+
+    def plan(self, key: Hashable, make: Callable[[], T], *, is_guarded: bool = False) -> T:
+        """For a backend: `make()`, remembered under the key until the mask is written to.
+
+        Where a write could go unnoticed it is made anew, unless the caller guards against that itself.
+        """
+        if not is_guarded and not self.sees_writes():
+            return make()
+        # A backward cannot save what was made in inference mode.
+        key = key, torch.is_inference_mode_enabled()
+        versions = tuple(0 if x.is_inference() else x._version for x in self.tensors())
+        if (kept := self._plans.get(key)) is None or kept[0] != versions:
+            if len(self._plans) >= _MOST_PLANS:
+                self.forget()
+            kept = self._plans[key] = versions, make()
+        return kept[1]
 
 
 Mask = Plain | Prepared
+
+
+def plain(mask: Mask) -> Plain:
+    return mask.mask if isinstance(mask, Prepared) else mask
+
+
+def planned(mask: Mask | None, key: Hashable, make: Callable[[], T]) -> T:
+    return mask.plan(key, make) if isinstance(mask, Prepared) else make()
 
 
 def _check(name: str, x: Tensor, device: torch.device, is_right: bool, wanted: str) -> None:
@@ -136,6 +183,22 @@ def check_mask(mask: Mask, full: tuple[int, ...], device: torch.device) -> None:
             )
 
 
+def intervals_of(mask: Slices | Intervals | BlockLists, rows: slice) -> tuple[Tensor, Tensor]:
+    """Low and high bounds, [B or 1, H or 1, rows, N]. They may overlap, be empty or lie outside the keys."""
+    if isinstance(mask, Intervals):
+        bounds = torch.nn.functional.pad(mask.bounds[(None,) * (4 - mask.bounds.ndim)][..., rows].mT, (1, 0))
+        return bounds[..., 0::2], bounds[..., 1::2]
+    if isinstance(mask, BlockLists):
+        query = torch.arange(rows.start, rows.stop, device=mask.indices.device)
+        starts = mask.listed()[:, :, query // mask.block_size[0]].long() * mask.block_size[1]
+        return starts, starts + mask.block_size[1]
+    query = torch.arange(rows.start, rows.stop, device=mask.q_ranges.device)[None, None, :, None]
+    (q0, q1), (k0, k1) = mask.q_ranges.long().unbind(1), mask.k_ranges.long().unbind(1)
+    types = torch.zeros_like(q0) if mask.types is None else mask.types
+    lows, highs = k0 + (query - q0) * (types & 2 != 0), k1 + (query + 1 - q1) * (types & 1 != 0)
+    return lows, highs.where((query >= q0) & (query < q1) & (types >= 0) & (types < 4), 0)
+
+
 def _union(lows: Tensor, highs: Tensor, keys: int) -> Tensor:
     """From intervals [..., N] to bool [..., keys]."""
     lows, highs = lows.long().clamp(0, keys), highs.long().clamp(0, keys)
@@ -146,30 +209,17 @@ def _union(lows: Tensor, highs: Tensor, keys: int) -> Tensor:
 
 def rows_of(mask: Mask, rows: slice, keys: int) -> Tensor:
     """bool [B or 1, H or 1, rows or 1, keys or 1]."""
-    if isinstance(mask, Prepared):
-        return rows_of(mask.mask, rows, keys)
-    if isinstance(mask, Tensor):
-        whole = mask[(None,) * (4 - mask.ndim)]
-        return whole if whole.shape[2] == 1 else whole[:, :, rows]
-    if isinstance(mask, Intervals):
-        bounds = torch.nn.functional.pad(mask.bounds[(None,) * (4 - mask.bounds.ndim)][..., rows].mT, (1, 0))
-        return _union(bounds[..., 0::2], bounds[..., 1::2], keys)
-    if isinstance(mask, BlockLists):
-        query = torch.arange(rows.start, rows.stop, device=mask.indices.device)
-        starts = mask.listed()[:, :, query // mask.block_size[0]].long() * mask.block_size[1]
-        return _union(starts, starts + mask.block_size[1], keys)
-    query = torch.arange(rows.start, rows.stop, device=mask.q_ranges.device)[:, None]
-    (q0, q1), (k0, k1) = mask.q_ranges.long().unbind(1), mask.k_ranges.long().unbind(1)
-    types = torch.zeros_like(q0) if mask.types is None else mask.types
-    lows, highs = k0 + (query - q0) * (types & 2 != 0), k1 + (query + 1 - q1) * (types & 1 != 0)
-    return _union(lows, highs.where((query >= q0) & (query < q1) & (types >= 0) & (types < 4), 0), keys)[None, None]
+    if not isinstance(mask := plain(mask), Tensor):
+        return _union(*intervals_of(mask, rows), keys)
+    whole = mask[(None,) * (4 - mask.ndim)]
+    return whole if whole.shape[2] == 1 else whole[:, :, rows]
 
 
 def dense(mask: Mask, queries: int, keys: int) -> Tensor:
     """bool [B or 1, H or 1, queries, keys], on the mask's device."""
-    plain = mask.mask if isinstance(mask, Prepared) else mask
-    first = next(iter(vars(plain).values())) if isinstance(plain, (Slices, Intervals, BlockLists)) else plain
+    mask = plain(mask)
+    first = next(iter(vars(mask).values())) if isinstance(mask, (Slices, Intervals, BlockLists)) else mask
     checks.check_tensor("mask", first, (torch.bool, torch.int32), None)
-    lead = (1, 1) if isinstance(plain, Slices) else (1, 1, *first.shape[:-2])[-2:]
+    lead = (1, 1) if isinstance(mask, Slices) else (1, 1, *first.shape[:-2])[-2:]
     check_mask(mask, (*lead, queries, keys), first.device)
     return rows_of(mask, slice(0, queries), keys).expand(-1, -1, queries, keys)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_core._ops.attention.masks import Mask, rows_of
+from attn_core._ops.attention.cells import Mod, cells_of
+from attn_core._ops.attention.masks import Mask, plain, planned
 from attn_core._ops.attention.sequences import Sequences, Tokens, laid_out
-
-Mod = Callable[..., Tensor]
+from attn_core.plugin._tiles import Tiles, tiled
 
 
 class Visibility(NamedTuple):
@@ -26,6 +26,8 @@ class Visibility(NamedTuple):
     """The indices within a sequence, as a user's mod takes them."""
     ahead: Mod
     """How far the key lies after the query's position."""
+    tiles: Callable[[], Tiles]
+    """The classes of the tiles under all but the `mask_mod`."""
 
 
 class _Axis(NamedTuple):
@@ -44,12 +46,12 @@ def _axis(tokens: Tokens, is_used: Tensor, no_group: int) -> _Axis:
     return _Axis(sequence, tokens.index * is_used, tokens.index - tokens.length, sequence.where(is_used, no_group))
 
 
-def _compact(mask: Mask, queries: int, keys: int) -> Tensor:
-    """[B or 1, H or 1, Sq, Sk], without the axes that were only broadcast."""
-    cells = rows_of(mask, slice(0, queries), keys)
-    cells = cells[:1] if cells.stride(0) == 0 else cells
-    cells = cells[:, :1] if cells.stride(1) == 0 else cells
-    return cells.expand(-1, -1, queries, keys).contiguous()
+def _tiles_within(of_i: Tensor, of_j: Tensor, low: Tensor | int, high: Tensor | int) -> Tiles:
+    """For cells that are visible where `of_j - of_i` is from low to high. Both are [B or 1, tiles, TILE]."""
+    least_i, most_i = of_i[:, None, :, None].aminmax(dim=4)
+    least_j, most_j = of_j[:, None, None].aminmax(dim=4)
+    least, most = least_j - most_i, most_j - least_i
+    return Tiles((most >= low) & (least <= high), (least >= low) & (most <= high))
 
 
 def visibility(
@@ -69,13 +71,13 @@ def visibility(
         rows, columns = _axis(queries, queries.is_used, -1), _axis(keys, is_key, -2)
     # Numbers are held in tensors, so that other lengths need no other kernel.
     shift = q.new_full((), k.shape[1] - q.shape[1], dtype=torch.int32)
-    cells = None if mask is None else _compact(mask, q.shape[1], k.shape[1])
+    lengths, device = (q.shape[1], k.shape[1]), q.device
+    cells = None if mask is None else planned(mask, ("cells", *lengths), lambda: cells_of(plain(mask), *lengths))
     has_band, span = left >= 0 or right >= 0, q.shape[1] + k.shape[1]
     low, high = (
-        q.new_full((), sign * (span if side < 0 else min(side, span)), dtype=torch.int32)
+        q.new_full((), sign * (span if side < 0 else min(side, span)), dtype=torch.int32) if has_band else sign * span
         for sign, side in ((-1, left), (1, right))
     )
-    mask_by_batch, mask_by_head = (False, False) if cells is None else (cells.shape[0] > 1, cells.shape[1] > 1)
 
     def place(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if rows is None or columns is None:
@@ -97,7 +99,7 @@ def visibility(
         if rows is not None and columns is not None:
             tests.append(rows.group[b, i] == columns.group[b, j])
         if cells is not None:
-            tests.append(cells[b if mask_by_batch else b * 0, h if mask_by_head else h * 0, i, j])
+            tests.append(cells.is_visible(b, h, i, j))
         if mask_mod is not None:
             tests.append(mask_mod(*place(b, h, i, j)))
         result = tests[0]
@@ -105,8 +107,17 @@ def visibility(
             result = result & test
         return result
 
+    def tiles() -> Tiles:
+        i, j = (tiled(count, device) for count in lengths)
+        parts = [] if cells is None else [cells.tiles()]
+        if rows is not None and columns is not None:
+            parts.append(_tiles_within(rows.group[:, i], columns.group[:, j], 0, 0))
+            parts.append(_tiles_within(rows.from_end[:, i], columns.from_end[:, j], low, high))
+        elif has_band or not parts:
+            parts.append(_tiles_within(i[None] + shift, j[None], low, high))
+        return parts[0] if len(parts) == 1 else parts[0] & parts[1]
+
     hides = has_band or sequences is not None or cells is not None or mask_mod is not None
-    by_batch = mask_by_batch or sequences is not None or mask_mod is not None
-    return Visibility(
-        q, k, v, is_visible if hides else None, by_batch, mask_by_head or mask_mod is not None, place, ahead
-    )
+    by_batch = (cells is not None and cells.by_batch) or sequences is not None or mask_mod is not None
+    by_head = (cells is not None and cells.by_head) or mask_mod is not None
+    return Visibility(q, k, v, is_visible if hides else None, by_batch, by_head, place, ahead, tiles)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn_core._dispatch.details import sizes_of
 from attn_core.plugin import Description, ResultFlag, checks
 
 
@@ -90,14 +91,20 @@ class BlockSparseArgs(NamedTuple):
             q, k, v, checks.as_int32(indices), counts, lengths, block_size, scale, return_lse, deterministic
         )
 
+    def _is_recorded(self) -> bool:
+        return torch.is_grad_enabled() and (self.q.requires_grad or self.k.requires_grad or self.v.requires_grad)
+
     def describe(self) -> Description:
         dims = {"head_dim": self.q.shape[3], "block_size": self.block_size}
         features = {
             "gqa": self.q.shape[2] != self.k.shape[2],
             "lse": self.with_lse,
-            "deterministic": self.deterministic,
+            "deterministic": self.deterministic
+            or (torch.are_deterministic_algorithms_enabled() and self._is_recorded()),
         }
-        return Description("block_sparse_attention", (self.q, self.k, self.v), dims, features)
+        (batch, queries, heads, width), listed = self.q.shape, self.indices.shape[-1] * self.block_size
+        details = (*sizes_of(batch, heads, self.k.shape[2], queries, listed), operator.index(width))
+        return Description("block_sparse_attention", (self.q, self.k, self.v), dims, features, details)
 
     def empty_results(self) -> tuple[Tensor, Tensor]:
         return self.q.new_empty(self.q.shape), self.q.new_empty(self.q.shape[:3], dtype=torch.float32)

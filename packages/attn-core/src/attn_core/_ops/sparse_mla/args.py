@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_core._dispatch.details import sizes_of
 from attn_core.plugin import Description, Out, OutRows, Rows, caches
 
 
@@ -68,7 +69,9 @@ class SparseMlaArgs(NamedTuple):
             "batch_invariant": self.batch_invariant,
         }
         waiting = {} if self.q_ready is None else {"waiting_sms": self.max_sms}
-        return Description("sparse_mla", (self.q,), {**dims, **waiting}, features)
+        listed = self.indices.shape[1] + (0 if self.extra_indices is None else self.extra_indices.shape[1])
+        details = (*sizes_of(1, self.q.shape[1], 1, self.q.shape[0], listed), caches.VALUE_DIM)
+        return Description("sparse_mla", (self.q,), {**dims, **waiting}, features, details)
 
     def selected(self, rows: slice, q: Tensor) -> tuple[Tensor, Tensor]:
         """The rows [T, M, D] of all pools and which of them count. The others, and one spare, are zeros."""

@@ -37,16 +37,13 @@ class Launch(NamedTuple):
 
     @staticmethod
     def of(args: AttentionArgs) -> "Launch":
-        (queries, keys), where = (args.q.shape[1], args.k.shape[1]), args.sequences or Sequences()
-        if made := plan.current_plan(args.mask, queries, keys):
-            encoded, words, made_for, _ = made
-        else:
-            plain = args.mask.mask if isinstance(args.mask, masks.Prepared) else args.mask
-            encoded, words, made_for = (
-                plan.Encoded() if plain is None else plan.encode(plain, queries, keys),
-                None,
-                (0,),
-            )
+        q, k, mask, where = args.q, args.k, args.mask, args.sequences or Sequences()
+        made_for: tuple[int, ...]
+        encoded, words, made_for = plan.Encoded(), None, (0,)
+        if isinstance(mask, masks.Prepared) and mask.sees_writes():
+            encoded, words, made_for = mask.plan(("mma", q.shape, k.shape), lambda: plan.plan_for(mask.mask, q, k))
+        elif mask is not None:
+            encoded = plan.encode(mask.mask if isinstance(mask, masks.Prepared) else mask, q.shape[1], k.shape[1])
         left, right = (_OPEN if side < 0 else min(side, _OPEN) for side in args.band)
         return Launch(
             args.q,

@@ -1,13 +1,12 @@
 """A mask as the kernels read it, and the classes of its tiles."""
 
-import contextlib
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from attn_core import AttentionArgs, UnsupportedError, masks
-from attn_core.plugin import backend_for, load_image
+from attn_core import AttentionArgs, masks
+from attn_core.plugin import load_image
 from attn_sm120_fwd._backends.mma import tiling
 
 DENSE, SLICES, INTERVALS, BLOCK_LISTS = range(1, 5)
@@ -26,23 +25,6 @@ class Plan(NamedTuple):
     encoded: Encoded
     words: Tensor
     made_for: tuple[int, ...]
-    versions: tuple[int, ...]
-    """Of the mask's tensors, which PyTorch raises at each write in place."""
-
-
-def _versions(mask: masks.Mask) -> tuple[int, ...] | None:
-    """None where a write could go unnoticed: in inference tensors, and between the runs of a graph."""
-    if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
-        return None
-    tensors = [mask] if isinstance(mask, Tensor) else [x for x in vars(mask).values() if isinstance(x, Tensor)]
-    return None if any(x.is_inference() for x in tensors) else tuple(x._version for x in tensors)
-
-
-def current_plan(mask: masks.Mask | None, queries: int, keys: int) -> Plan | None:
-    """The plan that came with the mask, if it was made for these lengths and for what the mask now holds."""
-    if not isinstance(mask, masks.Prepared) or not isinstance(plan := mask.plan, Plan):
-        return None
-    return plan if _versions(mask.mask) == plan.versions and plan.made_for[:2] == (queries, keys) else None
 
 
 def encode(mask: Tensor | masks.Slices | masks.Intervals | masks.BlockLists, queries: int, keys: int) -> Encoded:
@@ -82,24 +64,18 @@ def classify(table: Tensor, mask: Encoded, key: tuple[int, ...]) -> Tensor:
     return words
 
 
-def prepare_mask(mask: masks.Mask, q: Tensor, k: Tensor) -> masks.Prepared:
-    """Classes the mask's tiles once, for all `attention` calls with these shapes of q and k, such as a model's layers.
+def plan_for(mask: Tensor | masks.Slices | masks.Intervals | masks.BlockLists, q: Tensor, k: Tensor) -> Plan:
+    encoded = encode(mask, q.shape[1], k.shape[1])
+    table = cast(Tensor, encoded.table)
+    key = key_of(q, k, cut_of(tiling.machine_of(q.device), q, k, table, k.shape[1]))
+    return Plan(encoded, classify(table, encoded, key), key)
 
-    It does not wait for the device. With other shapes, on another backend, or once the mask's tensors have been
-    written to, the result acts as the plain mask.
+
+def prepare_mask(mask: masks.Mask, q: Tensor, k: Tensor) -> masks.Prepared:
+    """Checks the mask against q and k, and returns it as a `masks.Prepared`.
+
+    The first `attention` call then plans it for all calls with the same shapes, such as a model's layers. Once the
+    mask's tensors have been written to, it is planned anew.
     """
-    plain = mask.mask if isinstance(mask, masks.Prepared) else mask
-    is_ours = False
-    if not torch.compiler.is_compiling():
-        with torch.no_grad(), contextlib.suppress(UnsupportedError):  # the call itself may pin another backend
-            is_ours = backend_for(AttentionArgs.checked(q, k, k, mask=plain)) == "sm120.mma"
-    if (
-        not is_ours
-        or not q.numel()
-        or not k.numel()
-        or (versions := _versions(plain)) is None
-        or (encoded := encode(plain, q.shape[1], k.shape[1])).table is None
-    ):
-        return masks.Prepared(plain, None)
-    key = key_of(q, k, cut_of(tiling.machine_of(q.device), q, k, encoded.table, k.shape[1]))
-    return masks.Prepared(plain, Plan(encoded, classify(encoded.table, encoded, key), key, versions))
+    AttentionArgs.checked(q, k, k, mask=mask)
+    return mask if isinstance(mask, masks.Prepared) else masks.Prepared(mask)
