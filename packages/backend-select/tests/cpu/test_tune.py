@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from attn_backend_select._tuning import tuning_file
-from attn_core import BackendWarning, attention, explain
+from attn_core import BackendWarning, attention, block_sparse_attention, explain
 from attn_core._dispatch import choice
 from attn_core._dispatch.discovery import registry
 from attn_core.plugin import bench
@@ -131,3 +131,50 @@ def test_a_passing_failure_leaves_a_good_entry(attn, machine, monkeypatch, error
     if isinstance(error, torch.OutOfMemoryError):
         attn(*TUNE, "--causal", status=1)
     assert tuning_file.path().read_bytes() == before
+
+
+BLOCKS = "--op", "block_sparse_attention", "--queries", 200, "--listed", 100, "--heads", 2, "--batch", 1
+MLA = "--op", "sparse_mla", "--queries", 3, "--keys", 100, "--listed", 20, "--heads", 2
+
+
+@pytest.mark.parametrize(
+    ("options", "features"),
+    [
+        ((*BLOCKS, "--kv-heads", 1, "--training", "--lse"), ["gqa", "lse"]),
+        (MLA, []),
+        ((*MLA, "--fp8-cache", "--extra-listed", 9), ["fp8_cache", "extra_pool"]),
+        ((*MLA, "--fp8-cache", "--d-qk", 576), ["fp8_cache"]),
+    ],
+)
+def test_the_sparse_ops(attn, options, features):
+    attn("tune", *options)
+    (entry,) = tuning_file.read()
+    assert (entry["call"]["op"], entry["call"]["features"]) == (options[1], features)
+    assert (set(entry["seconds"]), entry["wrong"]) == ({"reference"}, {})
+
+
+def test_a_sparse_entry_orders_the_backends_for_those_sizes_only(attn):
+    def order(listed):
+        choice.forget_choices()
+        x, indices = torch.zeros(1, 130, 2, 128).bfloat16(), torch.zeros(1, 2, 3, listed, dtype=torch.int32)
+        return [each.name for each in explain(block_sparse_attention, x, x, x, indices).candidates]
+
+    attn("tune", *BLOCKS)
+    assert order(2)[0] == order(1)[-1] == "reference"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--op", "topk", "--queries", 8), "op is 'topk'"),
+        ((*BLOCKS, "--causal"), "--causal is True"),
+        ((*MLA, "--training"), "--training is True"),
+        ((*TUNE[1:], "--listed", 8), "--listed is 8"),
+        (BLOCKS[:4], "listed is None"),
+        ((*MLA, "--extra-listed", 101), "extra_listed is 101"),
+        ((*BLOCKS, "--block-size", 100), "block_size is 100"),
+    ],
+)
+def test_an_option_that_does_not_suit_the_op(attn, options, message):
+    assert message in " ".join(attn("tune", *options, status=1).split())
+    assert not tuning_file.path().exists()

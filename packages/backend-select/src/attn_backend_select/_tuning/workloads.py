@@ -29,6 +29,9 @@ class Shape:
     training: bool = False
     dtype: torch.dtype = torch.bfloat16
 
+    def workload(self, device: torch.device) -> "Workload":
+        return Workload(self, device)
+
     def __str__(self) -> str:
         parts = [f"{self.batch} x {self.queries} x {self.keys}", f"heads {self.heads}/{self.kv_heads}"]
         parts += [
@@ -103,7 +106,7 @@ class Workload:
             float((x - exact).norm() / exact.norm().clamp(min=1e-3 * exact.numel() ** 0.5)) for x, exact in pairs
         )
 
-    def race(self, *, with_choice: bool) -> Race:
+    def race(self, *, with_choice: bool = False) -> Race:
         """Between the valid backends. On a GPU the reference cannot win, and may run for minutes."""
         explanation = self.explain()
         names = [each.name for each in explanation.candidates if each.supported]
