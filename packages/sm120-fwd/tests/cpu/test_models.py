@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from attn_core import use_backend
+from attn_core import attention, masks, use_backend
+from attn_sm120_fwd.integrations import transformers as integration
+from attn_sm120_fwd.integrations._lazy_mask import LazyMask
 from attn_sm120_fwd.integrations.transformers import register
 
 transformers = pytest.importorskip("transformers")
@@ -104,6 +106,48 @@ def test_an_encoder_keeps_its_causal_mask():
         model.set_attn_implementation(implementation)
         outputs.append(model(ids, attention_mask=torch.ones_like(ids)).last_hidden_state)
     torch.testing.assert_close(*outputs)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right", "gaps"])
+@pytest.mark.parametrize("kind", ["Mistral", "ModernBert"])
+def test_padding_and_windows_arrive_as_lengths_and_flags(kind, padding, monkeypatch):
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+    window = {"sliding_window": 4, "num_key_value_heads": 2} if kind == "Mistral" else {"local_attention": 4, **tokens}
+    config = getattr(transformers, f"{kind}Config")(**SMALL, hidden_size=32, num_attention_heads=4, **window)
+    model, ids, is_real = (
+        transformers.AutoModel.from_config(config).eval(),
+        torch.randint(99, (2, 11)),
+        torch.ones(2, 11),
+    )
+    is_real[1, {"none": [], "left": [0, 1], "right": [9, 10], "gaps": [3]}[padding]] = 0
+    given = []
+    monkeypatch.setattr(integration, "attention", lambda *qkv, **x: given.append(x) or attention(*qkv, **x))
+    outputs = []
+    for implementation in (register(), "sdpa"):
+        model.set_attn_implementation(implementation)
+        outputs.append(model(ids, attention_mask=is_real).last_hidden_state)
+    torch.testing.assert_close(*outputs)
+    wanted = {"none": type(None), "gaps": torch.Tensor}.get(padding, masks.Prepared)
+    assert {type(each.get("mask")) for each in given} == {wanted}
+    assert padding == "gaps" or given[-1]["window"][0] > 0
+
+
+def test_a_lazy_mask_is_a_tensor_to_whatever_uses_it():
+    mask = LazyMask(torch.tensor([0, 1, 4]).int().view(1, 1, 3, 1).expand(1, 1, 3, 2), (1, 1, 2, 4), (1, 0), True)
+    assert mask.to("cpu") is mask
+    assert integration._visible(mask, None, 1, 2, 4)[0]["causal"]
+    assert mask[0, 0].tolist() == [[False, True, True, False], [False, False, True, True]]
+    mask[..., 0] = True
+    assert integration._visible(mask, None, 1, 2, 4)[0]["mask"][0, 0, :, 0].all()
+
+
+def test_layers_that_are_compiled_by_themselves_take_padding():
+    model, ids = tiny_model("llama", transformers.AutoModelForCausalLM, register()), torch.arange(3, 15).view(2, 6)
+    inputs = {"input_ids": ids, "attention_mask": (ids > 4).long(), "labels": ids, "use_cache": False}
+    exact = torch.autograd.grad(model(**inputs).loss, model.get_input_embeddings().weight)
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(torch.autograd.grad(model(**inputs).loss, model.get_input_embeddings().weight), exact)
 
 
 def test_no_keyword_is_swallowed():

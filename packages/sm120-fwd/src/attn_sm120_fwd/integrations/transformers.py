@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attn_core import attention
 from attn_core.plugin import checks
+from attn_sm120_fwd.integrations._lazy_mask import LazyMask, lazy_mask, options_of
 
 __all__ = ["register"]
 
@@ -78,7 +79,10 @@ def _mask(*, config: object = None, **description: Any) -> Tensor | None:
     # The layers of an encoder may be given a causal mask, but need not read None as one.
     if getattr(config, "use_bidirectional_attention", False) or _models_lack("generate", type(config).__module__):
         description["allow_is_causal_skip"] = False
-    return sdpa_mask(config=config, **description)
+    lazy = lazy_mask(description)
+    # Without padding and window, transformers may leave the mask out. Some models rely on that.
+    is_plain = lazy is None or (not lazy.is_padded and lazy.window[0] < 0)
+    return sdpa_mask(config=config, **description) if is_plain else lazy
 
 
 def _only_hides(mask: Tensor) -> bool:
@@ -100,6 +104,20 @@ def _check_kept_apart(mask: Tensor | None, starts_q: Tensor, starts_k: Tensor, q
             f"cu_seq_lens_q is {starts_q.tolist()}, but the mask lets those sequences see each other; {_NAME!r} takes "
             "it with position_ids that begin anew in each, no attention_mask, and use_cache=False"
         )
+
+
+def _visible(
+    mask: Tensor | None, bias: Tensor | None, batch: int, queries: int, keys: int
+) -> tuple[dict[str, Any], Tensor | None]:
+    """The arguments of `attention` that hide keys, and the bias with whatever else the mask adds."""
+    if mask is None:
+        return {}, bias
+    if isinstance(mask, LazyMask) and mask.cells is None and mask.shape == (batch, 1, queries, keys):
+        return options_of(mask), bias
+    mask = mask[..., :keys]
+    if not mask.is_floating_point():
+        return {"mask": mask}, bias
+    return ({"mask": mask == 0}, bias) if _only_hides(mask) else ({}, mask if bias is None else bias + mask)
 
 
 def _forward(
@@ -127,26 +145,26 @@ def _forward(
             shown = "a tensor" if isinstance(given, Tensor) else repr(given)
             raise ValueError(f"{name} is {shown}; the implementation {_NAME!r} takes only None")
     q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2) for x in (query, key, value))
-    mask, bias = None if attention_mask is None else attention_mask[..., : k.shape[1]], position_bias
-    if cu_seq_lens_q is not None:
-        _check_kept_apart(
-            mask, cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k, q.shape[1], k.shape[1]
-        )
+    lengths = (q.shape[1], k.shape[1])
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True) and not _models_lack("_supports_sdpa", type(module).__module__)
-    causal = mask is None and bool(is_causal)
-    if causal and q.shape[1] > 1:  # a prefill into a static cache, whose later keys are still empty
-        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-    if mask is not None and mask.is_floating_point():
-        mask, bias = (mask == 0, bias) if _only_hides(mask) else (None, mask if bias is None else bias + mask)
+    if cu_seq_lens_q is not None:
+        starts_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
+        _check_kept_apart(
+            None if attention_mask is None else attention_mask[..., : lengths[1]], cu_seq_lens_q, starts_k, *lengths
+        )
+
+    visible, bias = _visible(attention_mask, position_bias, len(q), *lengths)
+    if attention_mask is None and is_causal:
+        visible = {"causal": True, "window": (sliding_window - 1, 0) if sliding_window else None}
+        if q.shape[1] > 1:  # a prefill into a static cache, whose later keys are still empty
+            k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
     terms = None if bias is None else bias[..., : k.shape[1]].expand(len(q), q.shape[2], q.shape[1], k.shape[1])
     out = attention(
         q,
         k,
         v,
-        causal=causal,
-        window=(sliding_window - 1, 0) if causal and sliding_window else None,
-        mask=mask,
+        **visible,
         scale=scaling,
         softcap=softcap,
         sink=s_aux,
