@@ -28,6 +28,10 @@ _OTHER = [
     Shape(heads=8, tokens=32768, topk=8192 // block_size, block_size=block_size, head_dim=head_dim)
     for block_size, head_dim in ((128, 128), (256, 128), (64, 64), (128, 64), (256, 64))
 ]
+_OF_128 = [
+    Shape(heads=8, tokens=16384, topk=32, block_size=128),
+    Shape(heads=12, tokens=39936, topk=62, block_size=128),
+]
 _ON_A_CPU = [Shape(heads=2, tokens=tokens, topk=tokens // 256) for tokens in (512, 1024)]
 _TINY = [Shape(heads=1, tokens=128, topk=2, requires_grad=requires_grad) for requires_grad in (False, True)]
 
@@ -74,10 +78,21 @@ def _backward_race(
     )
 
 
-def _backward_suite(shapes: Sequence[Shape], device: torch.device, *, both_modes: bool) -> Suite:
+def _against_the_fastest(
+    race: Callable[..., Race], shapes: Sequence[Shape], device: torch.device, **options: object
+) -> Suite:
+    """Each peer runs on the shapes that it takes."""
     (tk, _), (triton, note) = peers.fastvideo("tk", device), peers.fastvideo("triton", device)
-    races = [partial(_backward_race, shape, device, tk | triton, both_modes) for shape in shapes]
-    return Suite(races=races, notes=[note])
+    (cudnn, cudnn_note), (fa4, fa4_note) = peers.cudnn_frontend(), peers.flash_attn_4()
+    fastvideo = tk | triton if race is _backward_race else tk or triton
+
+    def rivals(shape: Shape) -> dict[str, peers.Peer]:
+        is_plain = shape.grid is None and shape.head_dim == 128
+        by_size = {64: fastvideo | (cudnn if is_plain else {}), 128: cudnn | fa4 if is_plain else {}}
+        return by_size.get(shape.block_size, {})
+
+    races = [partial(race, shape, device, rivals(shape), **options) for shape in shapes]
+    return Suite(races=races, notes=[note, cudnn_note, fa4_note])
 
 
 def _suite(
@@ -97,15 +112,16 @@ def _best_fastvideo(device: torch.device) -> tuple[dict[str, peers.Peer], str]:
 def full_blocks(device: torch.device) -> Suite:
     if device.type != "cuda":
         return _suite(_ON_A_CPU, device, {"sdpa": peers.sdpa}, "Without a GPU the workloads are small ones.")
-    return _suite(_FULL_BLOCKS, device, *_best_fastvideo(device))
+    return _against_the_fastest(_race, _FULL_BLOCKS, device, backend=None)
 
 
 def ragged(device: torch.device) -> Suite:
     return _suite(_RAGGED, device, *_best_fastvideo(device))
 
 
-backward = partial(_backward_suite, _FULL_BLOCKS[2:], both_modes=True)
-uneven_backward = partial(_backward_suite, _UNEVEN, both_modes=False)
+backward = partial(_against_the_fastest, _backward_race, [*_FULL_BLOCKS[2:], *_OF_128], both_modes=True)
+uneven_backward = partial(_against_the_fastest, _backward_race, _UNEVEN, both_modes=False)
+other_shapes = partial(_against_the_fastest, _race, [*_OF_128, *_OTHER], backend=None)
 
 
 def portable(device: torch.device) -> Suite:
@@ -135,12 +151,6 @@ def blackwell(device: torch.device) -> Suite:
     }
     races = [partial(_labelled, name, partial(build, shape)) for name, build in builders.items() for shape in _OF_GB300]
     return Suite(races=races, notes=list(dict.fromkeys([note, forward_note, backward_note])))
-
-
-def other_shapes(device: torch.device) -> Suite:
-    rivals, note = _best_fastvideo(device)
-    races = [partial(_race, shape, device, rivals if shape.block_size == 64 else {}, None) for shape in _OTHER]
-    return Suite(races=races, notes=[note])
 
 
 def host_time(device: torch.device) -> Suite:

@@ -20,16 +20,20 @@ Peer = Callable[[Workload], Callable[[Tensor, Tensor, Tensor], Tensor]]
 WholeOp = Callable[[Video], Callable[[], Tensor]]
 
 
-def _from_fastvideo(module: str, name: str) -> tuple[Any, str]:
+def _from(distribution: str, module: str, name: str) -> tuple[Any, str]:
     """The function or None, and a note that says which version or why not."""
     try:
-        version = metadata.version("fastvideo-kernel")
-        function = getattr(importlib.import_module(f"fastvideo_kernel.{module}"), name)
+        version = metadata.version(distribution)
+        function = getattr(importlib.import_module(module), name)
     except metadata.PackageNotFoundError:
-        return None, "Install fastvideo-kernel to compare with it."
+        return None, f"Install {distribution} to compare with it."
     except Exception as error:
-        return None, f"fastvideo_kernel.{module} fails to import ({type(error).__name__}: {error})."
-    return function, f"The peer is fastvideo-kernel {version}."
+        return None, f"{module} fails to import ({type(error).__name__}: {error})."
+    return function, f"One peer is {distribution} {version}."
+
+
+def _from_fastvideo(module: str, name: str) -> tuple[Any, str]:
+    return _from("fastvideo-kernel", f"fastvideo_kernel.{module}", name)
 
 
 def _fastvideos_lists(workload: Workload) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,7 +55,7 @@ def fastvideo(kernel: str, device: torch.device) -> tuple[dict[str, Peer], str]:
 
 
 class _Joined(torch.autograd.Function):
-    """A forward and a backward that FastVideo offers as two functions."""
+    """A forward and a backward that a library offers as two functions."""
 
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, lists: Any, *qkv: Tensor) -> Tensor:
@@ -88,6 +92,50 @@ def fastvideo_sm100a(sample: Workload, trains: bool) -> tuple[dict[str, Peer], s
     except Exception as error:
         return {}, f"FastVideo's sm100a {'backward' if trains else 'forward'} does not run here ({error})."
     return {"fastvideo-sm100a": prepare}, note
+
+
+def cudnn_frontend() -> tuple[dict[str, Peer], str]:
+    """For full blocks of 64 or 128. Its backward plans in every call, as ours does."""
+    api, note = _from("nvidia-cudnn-frontend", "cudnn.block_sparse_attention", "api")
+
+    def prepare(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        size = workload.shape.block_size
+
+        def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+            found = api.block_sparse_attention_forward(*arguments, sparse_block_size=size)
+            return found["o_tensor"], found["lse_tensor"]
+
+        def backward(*arguments: Any) -> list[Tensor]:
+            found = api.block_sparse_attention_backward(*arguments, sparse_block_size=size)
+            return [found[f"d{name}_tensor"] for name in "qkv"]
+
+        return partial(_Joined.apply, forward, backward, (workload.indices, workload.shape.topk))
+
+    return {"cudnn": prepare} if api else {}, note
+
+
+def flash_attn_4() -> tuple[dict[str, Peer], str]:
+    """For full blocks of 128. The inverted lists of its backward are made outside the timing."""
+    (function, _), (lists_type, note) = (
+        _from("flash-attn-4", f"flash_attn.cute.{module}", name)
+        for module, name in (("interface", "flash_attn_func"), ("block_sparsity", "BlockSparseTensorsTorch"))
+    )
+
+    def lists(listed: Tensor) -> Any:
+        counts, indices = listed.sum(3).int().contiguous(), (~listed).argsort(stable=True).int().contiguous()
+        return lists_type(0 * counts, 0 * indices, counts, indices, block_size=(128, 128))
+
+    def prepare(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        listed = _listed(workload)
+        call = partial(function, block_sparse_tensors=lists(listed), block_sparse_tensors_bwd=lists(listed.mT))
+        return lambda *qkv: call(*(x.transpose(1, 2) for x in qkv))[0].transpose(1, 2)
+
+    return {"flash-attn-4": prepare} if lists_type else {}, note
+
+
+def _listed(workload: Workload) -> Tensor:
+    listed = workload.q.new_zeros(*workload.counts.shape, workload.blocks, dtype=torch.bool)
+    return listed.scatter_(3, workload.indices.long(), True)
 
 
 def our_triton(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
@@ -137,6 +185,5 @@ def sdpa(workload: Workload) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """PyTorch's attention on full blocks, with a dense mask unless every block is listed."""
     mask, size = None, workload.shape.block_size
     if workload.shape.topk < workload.blocks:
-        listed = workload.q.new_zeros(*workload.counts.shape, workload.blocks, dtype=torch.bool)
-        mask = listed.scatter_(3, workload.indices.long(), True).repeat_interleave(size, 2).repeat_interleave(size, 3)
+        mask = _listed(workload).repeat_interleave(size, 2).repeat_interleave(size, 3)
     return lambda q, k, v: scaled_dot_product_attention(q, k, v, mask)
