@@ -46,11 +46,11 @@ __device__ void issue(float* d, uint64_t a, uint64_t b, bool accumulate, std::in
   Atom::fma(a, b, d[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
-// With A in shared memory too, K-major. With 8-bit elements, a step has 32 of them.
-template <class T, Major kMajorB = Major::K, int kHalfN>
+// With A in shared memory too. With 8-bit elements, a step has 32 of them.
+template <class T, Major kMajorB = Major::K, Major kMajorA = Major::K, int kHalfN>
 __device__ void mma_ss(float (&d)[kHalfN], uint64_t a, uint64_t b, bool accumulate) {
   using Shape = cute::Shape<cute::_64, cute::Int<2 * kHalfN>, cute::Int<32 / sizeof(T)>>;
-  using Atom = decltype(gmma::ss_op_selector<T, T, float, Shape, Major::K, kMajorB>());
+  using Atom = decltype(gmma::ss_op_selector<T, T, float, Shape, kMajorA, kMajorB>());
   issue<Atom>(d, a, b, accumulate, std::make_index_sequence<kHalfN>{});
 }
 

@@ -4,6 +4,7 @@ A second argument names an emulated image, which gets only the short cases.
 """
 
 import contextlib
+import itertools
 import sys
 
 import torch
@@ -11,6 +12,7 @@ from video_cases import CASES, draw, results
 
 from attn_core._conformance import cases_of
 from attn_core._dispatch.discovery import registry
+from attn_vsa._backends.cuda import kernels
 
 (implementation,) = (each for each in registry().named(sys.argv[1]) if each.op == "block_sparse_attention")
 sizes, left_out, gpu = ((128, 64), (64, 128)), (), contextlib.nullcontext()
@@ -25,14 +27,18 @@ cases = [
     if case.dtype == torch.bfloat16 and tuple(case.dims.values()) in sizes and not case.name.startswith(left_out)
 ]
 videos = [video for name, video in CASES.items() if implementation.images and not name.startswith(left_out)]
+kernels.one_pass_is_faster = lambda *sizes: True
+modes = (False, True) if implementation.name == "vsa.sm90" else (False,)
 with gpu:
-    for case in cases:
+    for case, deterministic in itertools.product(cases, modes):
         problem = case.scenario(case.inputs(torch.device("cuda", 0)))
         qkv = [x.requires_grad_() for x in problem.qkv]
-        out, _ = problem.function(*qkv, **problem.options, return_lse=True, backend=implementation.name)
+        out, _ = problem.function(
+            *qkv, **problem.options, return_lse=True, deterministic=deterministic, backend=implementation.name
+        )
         torch.autograd.grad(out, qkv, torch.ones_like(out))
-    for video in videos:
+    for video, deterministic in itertools.product(videos, modes):
         inputs, grad, options = draw(video)
-        results(inputs, grad, **options, backend=implementation.name)
+        results(inputs, grad, **options, deterministic=deterministic, backend=implementation.name)
 torch.cuda.synchronize()
 print(f"launched {len(cases) + len(videos)} cases")

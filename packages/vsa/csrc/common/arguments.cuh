@@ -73,6 +73,19 @@ class Layout {
     return result;
   }
 
+  // An upper bound on the rows that all tiles of a sequence load, in which a clipped box counts as it is loaded.
+  int64_t most_loaded_rows(int length) const {
+    int64_t rows = int64_t{tiling(length).tiles} * kTile;
+    for (int box_class = 1; box_class < kBoxClasses; ++box_class) {
+      const Box& box = common_.boxes[box_class];
+      if (!box.valid_rows) continue;
+      int64_t boxes = 1;
+      for (int axis = 0; axis < 3; ++axis) boxes *= box_class >> axis & 1 ? 1 : grid_[axis] / box_[axis];
+      rows -= boxes * (kTile - rows_of_class(box.shape.size()));
+    }
+    return rows;
+  }
+
   // Sets the descriptors with which `tiling` loads x, [B, S, H, D].
   void describe(TileMaps& tensor, const Tensor& x, const Tiling& tiling) const {
     const int64_t batch = x.size(0) > 1 ? x.stride(0) : 0, head = x.size(2) > 1 ? x.stride(2) : 0;

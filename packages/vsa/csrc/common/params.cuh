@@ -44,10 +44,10 @@ struct Gradient {
   Strided blocks;  // optional, fp32, a row per block: it is added to all of the block's tokens
 };
 
-// A key tile, and a stretch of the query blocks that read it.
+// A key tile or a pair of them, and a stretch of the query blocks that read it.
 struct alignas(16) Task {
   int row;   // batch * KV heads + KV head
-  int tile;  // -1: nothing to do
+  int tile;  // or pair. -1: nothing to do
   int readers_start;
   int first, count;  // of the key block's readers; the dense ones come before those from `readers_start`
   int piece, pieces;
@@ -63,14 +63,16 @@ struct Tasks {
   };
   static constexpr int kWarps = 8;
 
-  int* readers;  // [rows, readers_per_row]; a reader is (head within the group) * query blocks + block
+  // [rows, readers_per_row]. A reader is (head within the group) * query blocks + block. Where two key blocks share a
+  // task, one more bit at the end says which of them it reads.
+  int* readers;
   int64_t readers_per_row;
   Task* heavy;    // `counters->heavy` long tasks, which go first
-  Task* regular;  // [rows, key tiles]
+  Task* regular;  // [rows, tasks of a row]
   int regular_count;
   Counters* counters;
   int* arrivals;     // [partial sums, kWarps], zeroed
-  float4* partials;  // [partial sums, 2 * kTile * head_dim / 4]
+  float4* partials;  // [partial sums, dK and dV of a task]
 };
 
 }  // namespace attn::vsa

@@ -33,7 +33,7 @@ struct Shape {
 
   __host__ __device__ static Shape of(uint32_t content, uint32_t size) { return {content << 24 | size << 20}; }
   __device__ uint32_t content() const { return bits >> 24; }
-  __device__ uint32_t size() const { return bits >> 20 & 3; }
+  __host__ __device__ uint32_t size() const { return bits >> 20 & 3; }
 };
 
 // How to load one tile.

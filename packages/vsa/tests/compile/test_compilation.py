@@ -55,9 +55,10 @@ def test_the_hopper_image(tmp_path):
     usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     # The waits of one step, times the tile shapes. ptxas waits after every MMA when it runs out of registers.
-    for name, waits in {"forward": 2 * 4, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():
-        kernels = [code for code in functions if f"block_sparse_{name}" in code.partition("\n")[0]]
-        assert len(kernels) == 4
+    backwards = {"backward.*Li64E": 3 * 3 + 2, "backward.*Li128E": 3 * 3 + 4}
+    for name, waits in {"forward": 2 * 4, **backwards, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():
+        kernels = [code for code in functions if re.search(f"block_sparse_{name}", code.partition("\n")[0])]
+        assert len(kernels) == (2 if name in backwards else 4)
         for code in kernels:
             assert "UTMALDG" in code
             assert "USETMAXREG" in code

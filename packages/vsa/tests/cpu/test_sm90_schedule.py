@@ -1,7 +1,8 @@
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from attn_vsa._backends.cuda.sm90_scheduler import schedule
+from attn_vsa._backends.cuda.sm90_scheduler import one_pass_is_faster, schedule
 
 
 def tiles_of(item, plan, members, heads, tiles):
@@ -33,3 +34,11 @@ def test_every_tile_is_computed_once_in_the_fewest_waves(members, heads, lead, r
     assert covered == [(head, tile) for part in parts for head in range(heads) for tile in part]
     after_lead = plan.items - heads * -(-lead // members)
     assert -(-after_lead // plan.blocks) == -(-heads * -(-rest // members) // multiprocessors)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "listed", "expected"),
+    [(4096, 1024, True), (4096, 960, False), (39936, 8000, True), (131072, 32768, True), (92160, 9216, False)],
+)
+def test_the_backward_takes_one_pass_unless_lists_are_short_or_sums_overflow_l2(tokens, listed, expected):
+    assert one_pass_is_faster(tokens * 128, tokens, listed) is expected

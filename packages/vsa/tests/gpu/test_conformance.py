@@ -6,6 +6,7 @@ import pytest
 import torch
 from sanitizer import sanitize
 
+from attn_core import block_sparse_attention
 from attn_core._conformance import cases_of, run_case
 from attn_core._dispatch import devices
 from attn_core.testing import conformance_test
@@ -16,6 +17,15 @@ pytestmark = pytest.mark.gpu
 test_sm90 = conformance_test("vsa.sm90")
 test_sm100 = conformance_test("vsa.sm100")
 test_triton = conformance_test("vsa.triton")
+
+
+@pytest.mark.usefixtures("hopper", "always_one_pass")
+@pytest.mark.parametrize("case", cases_of(SM90), ids=str)
+def test_the_one_pass_backward(case):
+    # Its unused rows of shared memory must not reach dq, so they are first filled with NaN.
+    x = torch.full((1, 2048, 64, 128), torch.nan, device="cuda", dtype=torch.bfloat16)
+    block_sparse_attention(x, x, x, torch.arange(32, device="cuda").expand(1, 64, 32, 32), backend="vsa.sm90")
+    run_case(case, torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ def test_new_lists_cost_no_sync_and_no_compilation(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("heads", [2, 64])
+@pytest.mark.usefixtures("always_one_pass")
 def test_a_cuda_graph_follows_new_lists(backend, heads):
     qkv = normal(24 * 64, heads)
     indices, counts = lists(24, 24, 6, heads), torch.zeros(1, heads, 24, dtype=torch.int32, device="cuda")
@@ -153,30 +154,50 @@ def assert_gradients_match_reference(got, qkv, *rest, **options):
         assert ((one - other).norm(dim=3) <= 2e-2 * (other.norm(dim=3) + other.norm(dim=3).mean())).all()
 
 
-def test_repeats_bit_for_bit_from_a_cold_start(backend):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_repeats_bit_for_bit_from_a_cold_start(backend, deterministic):
     """Cold caches stretch the gaps between a kernel's warps, which is when a missing fence shows."""
+    if not deterministic and backend != "vsa.sm90":
+        pytest.skip("has only the deterministic backward")
     qkv, indices = normal(8192, heads=8), lists(128, 128, 32, heads=8)
-    first = with_gradients(qkv, indices, backend=backend)
+    first = with_gradients(qkv, indices, deterministic=deterministic, backend=backend)
     assert_gradients_match_reference(first, qkv, indices)
     evictor = torch.empty(2**25, device="cuda")
     for _ in range(3 if is_emulated() else 1000):
         evictor[: 2**12].normal_().sort()
         evictor.zero_()
         time.sleep(1e-4)
-        assert all(map(torch.equal, with_gradients(qkv, indices, backend=backend), first))
+        out, dq, dk, dv = with_gradients(qkv, indices, deterministic=deterministic, backend=backend)
+        assert all(map(torch.equal, (out, dk, dv), (first[0], *first[2:])))
+        # The one-pass backward adds to dq in any order.
+        assert torch.allclose(dq, first[1], rtol=0 if deterministic else 2**-7, atol=0 if deterministic else 1e-5)
 
 
 @pytest.mark.parametrize(("heads", "blocks", "listed", "hot"), [(1, 700, 3, 1), (3, 300, 8, 5), (12, 200, 30, 2)])
 @pytest.mark.parametrize("block_size", [64, 128])
+@pytest.mark.usefixtures("always_one_pass")
 def test_columns_that_every_query_lists(backend, heads, blocks, listed, hot, block_size):
     """The native kernels cut these among several SMs, or start them first."""
     qkv, indices = normal(blocks * block_size, heads), lists(blocks, blocks, listed, heads)
     indices[..., :hot] = torch.arange(hot, device="cuda") * 7
     first = with_gradients(qkv, indices, block_size=block_size, deterministic=True, backend=backend)
     assert_gradients_match_reference(first, qkv, indices, block_size=block_size)
+    assert_gradients_match_reference(
+        with_gradients(qkv, indices, block_size=block_size, backend=backend), qkv, indices, block_size=block_size
+    )
     for _ in range(2 if is_emulated() else 20):
         again = with_gradients(qkv, indices, block_size=block_size, deterministic=True, backend=backend)
         assert all(map(torch.equal, again, first))
+
+
+def test_pytorchs_deterministic_mode_is_honoured(backend):
+    qkv, indices = normal(4096, heads=8), lists(64, 64, 32, heads=8)
+    asked = with_gradients(qkv, indices, deterministic=True, backend=backend)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert all(map(torch.equal, with_gradients(qkv, indices, backend=backend), asked))
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_the_reference_is_deterministic_too():
@@ -199,6 +220,7 @@ def test_half_a_million_keys(backend, block_size):
     assert_gradients_match_reference(results, (q, k, v), indices, block_size=block_size)
 
 
+@pytest.mark.usefixtures("always_one_pass")
 def test_offsets_beyond_32_bits(backend):
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB")

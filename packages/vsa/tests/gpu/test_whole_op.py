@@ -31,6 +31,7 @@ def assert_close_by_token(got, exact, limit=2e-2):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("dtype", "head_dim"), [(torch.bfloat16, 128), (torch.float16, 64)])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("each_backward")
 def test_output_and_gradients(backend, case, dtype, head_dim, gated):
     inputs, grad, options = draw(CASES[case], dtype, head_dim, gated)
     with hostile_conditions():
@@ -101,16 +102,17 @@ def test_peak_memory_is_a_small_multiple_of_q(backend, grid, sparsity):
         pytest.skip("takes minutes under emulation")
     inputs, grad, options = draw({"grid": grid, "sparsity": 0.99 if is_emulated() else sparsity, "heads": (12, 12)})
 
-    def peak(grad):
+    def peak(grad, deterministic=False):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        results(inputs, grad, **options, backend=backend)
+        results(inputs, grad, **options, deterministic=deterministic, backend=backend)
         return (torch.cuda.max_memory_allocated() - before) / inputs[0].nbytes
 
     peak(grad)  # cuBLAS allocates a lasting workspace for each thread
     assert peak(None) <= (4 if backend == "vsa.triton" else 1.5)
     if backend != "vsa.triton":
-        assert peak(grad) <= 7.5  # five of these are results
+        assert peak(grad, deterministic=True) <= 7.5  # five of these are results
+        assert peak(grad) <= peak(grad, deterministic=True) + 2.1  # dq in fp32
 
 
 def test_a_cuda_graph_follows_new_inputs(backend):
@@ -164,6 +166,7 @@ def test_training_tools_change_no_bit(backend, way):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("block_size", "topk"), [(64, 3), (256, 2), (128, 9)])
 @pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.usefixtures("each_backward")
 def test_on_padded_tensors_through_fastvideos_names(backend, block_size, topk, heads_first, gated):
     k_sizes = torch.tensor([block_size, 9, 0, block_size - 20, 33], device="cuda")
     q_sizes = k_sizes[[3, 0, 1, 4]].int()

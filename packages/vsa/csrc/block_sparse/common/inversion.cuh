@@ -8,19 +8,25 @@ namespace attn::vsa {
 struct InversionParams {
   Lists lists;
   int rows, kv_heads, heads_per_kv_head;  // a row is one batch's KV head
-  int q_blocks, k_blocks, k_tiles, tile_shift;
+  int q_blocks, k_blocks;
+  // A column has one list of readers. It is a key block, or two that are so small that they share a task.
+  int columns, merge_shift;
+  int tasks_per_row, split_shift;   // log2 of a column's tasks
   int lists_per_row;                // the dense ones aside
   int segments, lists_per_segment;  // one CTA reads one segment of a row's lists
-  int multiprocessors;
+  int multiprocessors, pieces_per_sm;
   int partial_sums;  // for which there is room
-  int* cursors;      // [rows, segments, key blocks]
+  int* cursors;      // [rows, segments, columns]
   Tasks tasks;
 };
+
+// A `task_shift`, which is log2 of the key tiles in a task.
+inline constexpr int kTilePairs = 1;
 
 class Inversion {
  public:
   Inversion(const Lists& lists, const Tiling& queries, const Tiling& keys, int batch, int kv_heads,
-            int heads_per_kv_head, int head_dim, int multiprocessors);
+            int heads_per_kv_head, int head_dim, int task_shift, int multiprocessors);
 
   int64_t bytes() const;
   Tasks run(const Target& target, char* workspace) const;
@@ -30,9 +36,10 @@ class Inversion {
   uintptr_t lay_out(InversionParams& params, uintptr_t workspace) const;
 
   InversionParams params_;
-  int head_dim_;
+  int floats_per_sum_;
 };
 
-Inversion inversion_of(const Tensor& q, const Tensor& k, const Layout& layout, const Lists& lists, int blocks);
+Inversion inversion_of(const Tensor& q, const Tensor& k, const Layout& layout, const Lists& lists, int blocks,
+                       int task_shift = 0);
 
 }  // namespace attn::vsa

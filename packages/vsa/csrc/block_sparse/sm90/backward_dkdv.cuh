@@ -20,8 +20,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "backward_epilogue.cuh"
-#include "params.cuh"
-#include "tile.cuh"
+#include "backward_steps.cuh"
 
 #include <cute/arch/cluster_sm90.hpp>
 
@@ -93,7 +92,7 @@ class KeyProducer {
       const uint32_t buffer = turn % 2;
 
       // Take a task, and publish it in a free buffer. A tile of -1 stops the consumers.
-      const Task* source = find_task(number);
+      const Task* source = find_task(p_.tasks, number);
       Task& task = shared_.tasks[buffer];
       shared_.keys_free[buffer].wait(~(turn / 2) & 1);
       if (lane_id() == 0) task = source ? *source : Task{.tile = -1};
@@ -131,25 +130,11 @@ class KeyProducer {
         }
         step_.advance(1);
       }
-      number = next_number();
+      number = take_task(p_.tasks);
     }
   }
 
  private:
-  __device__ int next_number() const {
-    return gridDim.x + uniform(lane_id() == 0 ? atomicAdd(&p_.tasks.counters->next_task, 1) : 0);
-  }
-
-  // Task `number`, or if that is void the next one that nobody has taken. Null when none is left.
-  __device__ const Task* find_task(int number) const {
-    const int heavy = p_.tasks.counters->heavy;
-    for (; number - heavy < p_.tasks.regular_count; number = next_number()) {
-      const Task* task = number < heavy ? p_.tasks.heavy + number : p_.tasks.regular + (number - heavy);
-      if (task->tile >= 0) return task;
-    }
-    return nullptr;
-  }
-
   // Each lane locates one of the task's query tiles, and then issues its loads in turn.
   __device__ void load_queries(const Task& task, int batch, int kv_head, int position, int tiles) {
     Place place{};
@@ -194,8 +179,7 @@ class KeyProducer {
   Step step_{0};
 };
 
-// A consumer warpgroup. Its MMAs are transposed: a row is a key, a column a query.
-// An invalid query has a weight of 0, and an invalid key spoils only its own row, so nothing is masked.
+// A consumer warpgroup.
 template <class T, int kHeadDim>
 class KeyConsumer {
   using Memory = KeyMemory<kHeadDim>;
@@ -233,17 +217,6 @@ class KeyConsumer {
     return uniform(shared_.sizes[step_.stage()]);
   }
 
-  // Calls `visit(i, first, second)` with the values for the columns of accumulator elements 2i and 2i + 1.
-  template <int kRows, class Visit>
-  __device__ static void for_each_pair(const float* values, Visit visit) {
-#pragma unroll
-    for (int part = 0; part < kRows / 16; ++part) {
-      const float4 four = reinterpret_cast<const float4*>(values)[4 * part + lane_id() % 4];
-      visit(4 * part, four.x, four.y), visit(4 * part + 1, four.x, four.y);
-      visit(4 * part + 2, four.z, four.w), visit(4 * part + 3, four.z, four.w);
-    }
-  }
-
   // Folds a loaded query tile of kRows rows into both sums, and waits for the next step.
   //
   // An MMA is slower with A in shared memory, and there are registers for one of K and V only if S and
@@ -267,10 +240,7 @@ class KeyConsumer {
 
     // P', from the queries' lse.
     uint32_t weights[kRows / 4];
-    for_each_pair<kRows>(statistics.lse_log2, [&](int i, float first, float second) {
-      weights[i] = pack<T>(fast_exp2(fmaf(scores[2 * i], p_.scale_log2, -first)),
-                           fast_exp2(fmaf(scores[2 * i + 1], p_.scale_log2, -second)));
-    });
+    to_weights<T>(scores, statistics, p_.scale_log2, weights);
 
     // dP' = V dO^T, and dV += P' dO.
     float grad_weights[kRows / 2];
@@ -281,17 +251,14 @@ class KeyConsumer {
       wgmma::mma_ss<T>(grad_weights, v.channels(step), grad_out.channels(step), step > 0);
     }
     cute::warpgroup_commit_batch();
-    accumulate(grad_v_, weights, grad_out);
+    accumulate<T>(grad_v_, weights, grad_out);
 
     // dS' = P' (dP' - delta), and dK += dS' Q.
     cute::warpgroup_wait<1>();
     wgmma::pin(grad_weights);
     uint32_t grad_scores[kRows / 4];
-    for_each_pair<kRows>(statistics.delta, [&](int i, float first, float second) {
-      const float2 weight = unpack<T>(weights[i]);
-      grad_scores[i] = pack<T>(weight.x * (grad_weights[2 * i] - first), weight.y * (grad_weights[2 * i + 1] - second));
-    });
-    accumulate(grad_k_, grad_scores, q);
+    to_grad_scores<T>(weights, grad_weights, statistics, grad_scores);
+    accumulate<T>(grad_k_, grad_scores, q);
 
     // Release the stage once both sums have read it.
     step_.advance(2);
@@ -300,25 +267,6 @@ class KeyConsumer {
     wgmma::pin(grad_v_);
     shared_.free[stage].arrive();
     return wait_step();
-  }
-
-  template <int kWords>
-  __device__ static void accumulate(Sum& sum, uint32_t (&factors)[kWords], const Tile<kHeadDim>& tile) {
-    wgmma::pin(factors);
-    wgmma::pin(sum);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kWords / 4; ++step) {
-      wgmma::mma_rs<T, wgmma::Major::MN>(sum, factors + 4 * step, tile.rows(step), true);
-    }
-    cute::warpgroup_commit_batch();
-  }
-
-  __device__ static float4 four_of(const Sum& sum, int i) {
-    return {sum[4 * i], sum[4 * i + 1], sum[4 * i + 2], sum[4 * i + 3]};
-  }
-  __device__ static void add_four(Sum& sum, int i, float4 x) {
-    sum[4 * i] += x.x, sum[4 * i + 1] += x.y, sum[4 * i + 2] += x.z, sum[4 * i + 3] += x.w;
   }
 
   // The first warpgroup completes and stores dK, the second dV.
@@ -342,33 +290,10 @@ class KeyConsumer {
     asm volatile("bar.sync 1, 256;" ::: "memory");
     shared_.free[step_.stage()].arrive();
 
-    if (uniform(task.pieces) > 1 && !join_pieces(task, kept)) return;
+    if (uniform(task.pieces) > 1 && !join_pieces<kHeadDim / 2>(p_.tasks, task, kept)) return;
     int batch, kv_head;
     p_.kv_heads(batch, kv_head, task.row);
     gradient_epilogue<T>(kept, group ? 1 : p_.scale, group ? p_.grad_v : p_.grad_k, p_.keys, batch, kv_head, task.tile);
-  }
-
-  // Leaves this warp's part of a split key tile. The last to do so adds all of them, in their own order.
-  __device__ bool join_pieces(const Task& task, Sum& sum) const {
-    const auto partial = [&](int piece, int i) {
-      return p_.tasks.partials + ((task.first_partial + piece) * (kHeadDim / 8) + i) * 256 + threadIdx.x;
-    };
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 8; ++i) __stcg(partial(task.piece, i), four_of(sum, i));
-    __threadfence();
-    __syncwarp();
-    int* arrivals = p_.tasks.arrivals + task.first_partial * Tasks::kWarps + threadIdx.x / 32;
-    const int pieces = uniform(task.pieces);
-    if (uniform(lane_id() == 0 ? atomicAdd(arrivals, 1) : 0) != pieces - 1) return false;
-    __threadfence();
-#pragma unroll
-    for (float& x : sum) x = 0;
-#pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece) {
-#pragma unroll
-      for (int i = 0; i < kHeadDim / 8; ++i) add_four(sum, i, __ldcg(partial(piece, i)));
-    }
-    return true;
   }
 
   const KeyGradientParams& p_;

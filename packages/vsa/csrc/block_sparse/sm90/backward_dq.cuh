@@ -1,7 +1,7 @@
 // The gradient of q, SM90, on the mainloop of mainloop.cuh. Each of two consumer warpgroups holds Q and dO in
 // registers: S = Q K^T, dP = dO V^T, dS = P (dP - delta), dQ += dS K.
 //
-// Computing S and dP here and again for the key gradients costs seven MMAs a pair of tiles, not five.
+// With backward_dkdv.cuh it is the deterministic backward. Both compute S and dP: seven MMAs a pair of tiles, not five.
 // In return nothing is added in global memory: no fp32 copy of dq, and the same bits in every run.
 #pragma once
 

@@ -2,7 +2,7 @@
 #include <numbers>
 
 #include "block_sparse/common/inversion.cuh"
-#include "params.cuh"
+#include "query_sums.cuh"
 
 namespace attn::vsa {
 namespace {
@@ -67,6 +67,24 @@ void query_gradient(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video vi
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_query_gradient<T, kHeadDim>(target, blocks, params); });
 }
 
+void describe_key_gradients(KeyGradientParams& params, const Tensor& q, const Tensor& k, const Tensor& v,
+                            const Tensor& grad_out, const Layout& layout, const OptionalTensor& block_lengths,
+                            int dense_blocks, double scale) {
+  params.queries = layout.tiling(q.size(1));
+  params.keys = layout.tiling(k.size(1), block_lengths);
+  layout.describe(params.q, q, params.queries);
+  layout.describe(params.grad_out, grad_out, params.queries);
+  layout.describe(params.k, k, params.keys);
+  layout.describe(params.v, v, params.keys);
+  params.kv_heads = int(k.size(2));
+  params.q_blocks = params.queries.blocks();
+  params.dense_blocks = std::max(1, dense_blocks);
+  params.heads_per_kv_head = q.size(2) / k.size(2);
+  params.dense_readers = params.heads_per_kv_head * dense_blocks;
+  params.scale = float(scale);
+  params.scale_log2 = float(scale * std::numbers::log2e);
+}
+
 void key_gradients(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
                    OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
                    Tensor grad_out, Tensor statistics, Tensor grad_k, OptionalTensor grad_k_blocks, Tensor grad_v,
@@ -74,31 +92,44 @@ void key_gradients(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video vid
   const Target target(q);
   const Layout layout(table, video, block_size);
   const Inversion inversion = inversion_of(q, k, layout, lists_of(indices, counts, dense_blocks), blocks);
-  const Tiling queries = layout.tiling(q.size(1));
-  const int group = q.size(2) / k.size(2);
-  KeyGradientParams params{.queries = queries,
-                           .keys = layout.tiling(k.size(1), block_lengths),
-                           .statistics = data<Statistics>(statistics),
+  KeyGradientParams params{.statistics = data<Statistics>(statistics),
                            .tasks = inversion.run(target, data<char>(workspace)),
                            .grad_k = {by_token(grad_k), by_block(grad_k_blocks)},
-                           .grad_v = {by_token(grad_v), by_block(grad_v_blocks)},
-                           .kv_heads = int(k.size(2)),
-                           .q_blocks = queries.blocks(),
-                           .dense_blocks = std::max(1, dense_blocks),
-                           .heads_per_kv_head = group,
-                           .dense_readers = group * dense_blocks,
-                           .scale = float(scale),
-                           .scale_log2 = float(scale * std::numbers::log2e)};
-  layout.describe(params.q, q, params.queries);
-  layout.describe(params.grad_out, grad_out, params.queries);
-  layout.describe(params.k, k, params.keys);
-  layout.describe(params.v, v, params.keys);
+                           .grad_v = {by_token(grad_v), by_block(grad_v_blocks)}};
+  describe_key_gradients(params, q, k, v, grad_out, layout, block_lengths, dense_blocks, scale);
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_key_gradients<T, kHeadDim>(target, blocks, params); });
+}
+
+int64_t backward_workspace(Tensor q, Tensor k, OptionalTensor table, Video video, int block_size, Tensor indices,
+                           int dense_blocks, int blocks) {
+  const Layout layout(table, video, block_size);
+  return inversion_of(q, k, layout, lists_of(indices, {}, dense_blocks), blocks, kTilePairs).bytes() +
+         query_sums_bytes(q, layout);
+}
+
+void backward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
+              OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
+              Tensor grad_out, Tensor statistics, Tensor grad_q, OptionalTensor grad_q_blocks, Tensor grad_k,
+              OptionalTensor grad_k_blocks, Tensor grad_v, OptionalTensor grad_v_blocks, Tensor workspace, int blocks) {
+  const Target target(q);
+  const Layout layout(table, video, block_size);
+  const Inversion inversion = inversion_of(q, k, layout, lists_of(indices, counts, dense_blocks), blocks, kTilePairs);
+  BackwardParams params{{.statistics = data<Statistics>(statistics),
+                         .tasks = inversion.run(target, data<char>(workspace)),
+                         .grad_k = {by_token(grad_k), by_block(grad_k_blocks)},
+                         .grad_v = {by_token(grad_v), by_block(grad_v_blocks)}},
+                        clear_query_sums(target, q, layout, data<char>(workspace) + inversion.bytes()),
+                        {by_token(grad_q), by_block(grad_q_blocks)}};
+  describe_key_gradients(params, q, k, v, grad_out, layout, block_lengths, dense_blocks, scale);
+  with_types_of(
+      q, [&]<class T, int kHeadDim>() { launch_backward<T, kHeadDim>(target, blocks, q.size(0) * q.size(2), params); });
 }
 
 }  // namespace
 }  // namespace attn::vsa
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, attn::vsa::forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward, attn::vsa::backward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward_workspace, attn::vsa::backward_workspace);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(query_gradient, attn::vsa::query_gradient);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(key_gradients, attn::vsa::key_gradients);

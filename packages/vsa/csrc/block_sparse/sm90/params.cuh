@@ -59,6 +59,21 @@ struct KeyGradientParams {
   float scale, scale_log2;
 };
 
+// The fp32 sums of dq. A slab holds one warp's rows of an accumulator, as the threads hold them.
+inline constexpr int kSlabRows = 16;
+struct QuerySums {
+  float* slabs;      // [B, H, slabs_per_head, kSlabRows * head_dim], zeroed
+  int* first_slabs;  // of each query tile. A partial tile has fewer than four.
+  int slabs_per_head;
+};
+
+struct BackwardParams : KeyGradientParams {
+  QuerySums sums;
+  Gradient grad_q;
+};
+
+template <class T, int kHeadDim>
+void launch_backward(const Target& target, int blocks, int flat_heads, const BackwardParams& params);
 template <class T, int kHeadDim>
 void launch_forward(const Target& target, int blocks, const ForwardParams& params);
 template <class T, int kHeadDim>

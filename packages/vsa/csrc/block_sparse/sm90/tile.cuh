@@ -46,6 +46,16 @@ struct alignas(1024) Tile {
     }
   }
 
+  // A warpgroup zeroes the rows beyond the load, for an MMA that sums over all rows.
+  __device__ void clear_unloaded(Shape shape) {
+    const int warp = uniform(threadIdx.x % 128 / 32);
+    if (warp * 16 < rows_of_class(shape.size())) return;
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 16; ++i) {
+      reinterpret_cast<uint4*>(panels[i / 4] + warp * 16 * kRowBytes)[i % 4 * 32 + lane_id()] = {};
+    }
+  }
+
   // As an operand of the step-th MMA of a sum over the channels, or over the rows.
   __device__ uint64_t channels(int step) const {
     return wgmma::advance(descriptor(), step / 4 * kPanelBytes + step % 4 * 32);

@@ -18,7 +18,15 @@ def _backward(
     grads, grad_out, pattern = args.empty_gradients(), loadable(grad_out), _pattern(args)
     statistics = kernels.row_statistics(grad_out, loadable(out), lse, pattern)
     kernels.differentiate(
-        loadable(args.q), loadable(args.k), loadable(args.v), pattern, args.scale, grad_out, statistics, grads
+        loadable(args.q),
+        loadable(args.k),
+        loadable(args.v),
+        pattern,
+        args.scale,
+        grad_out,
+        statistics,
+        grads,
+        args.deterministic,
     )
     return grads
 

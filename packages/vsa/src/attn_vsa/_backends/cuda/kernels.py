@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from attn_core.plugin import device_facts, load_image
-from attn_vsa._backends.cuda.sm90_scheduler import FORWARD_CONSUMERS, QUERY_GRADIENT_CONSUMERS, TILE, schedule
+from attn_vsa._backends.cuda.sm90_scheduler import (
+    FORWARD_CONSUMERS,
+    QUERY_GRADIENT_CONSUMERS,
+    TILE,
+    one_pass_is_faster,
+    schedule,
+)
 
 # Beyond this many items an SM, they are dealt from a counter. That evens out uneven lists, and keeps
 # all SMs within one head, whose keys then stay in L2. Below it, zeroing the counter costs more.
@@ -91,6 +97,13 @@ def row_statistics(
     return statistics
 
 
+def _takes_one_pass(q: Tensor, k: Tensor, pattern: Pattern) -> bool:
+    (_, queries, heads, head_dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    listed = pattern.indices.shape[3] * pattern.block_size if pattern.indices.shape[2] else keys
+    is_faster = one_pass_is_faster(queries * heads // kv_heads * head_dim, keys, listed)
+    return is_faster and not torch.are_deterministic_algorithms_enabled()
+
+
 def differentiate(
     q: Tensor,
     k: Tensor,
@@ -100,12 +113,17 @@ def differentiate(
     grad_out: Tensor,
     statistics: Tensor,
     grads: tuple[Tensor, Tensor, Tensor],
+    deterministic: bool,
     by_block: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
     """Writes the gradients of q, k and v to `grads`. Each token also receives its block's row of `by_block`."""
-    image, blocks = image_of(q.device), device_facts(q.device).multiprocessors
-    common = (q, k, v, *pattern, scale, grad_out, statistics)
-    image.query_gradient(*common, grads[0], by_block[0], *_work(q, pattern, QUERY_GRADIENT_CONSUMERS))
-    size = image.key_gradients_workspace(q, k, *pattern[:3], pattern.indices, pattern.dense_blocks, blocks)
-    workspace = q.new_empty(size, dtype=torch.uint8)
-    image.key_gradients(*common, grads[1], by_block[1], grads[2], by_block[2], workspace, blocks)
+    image, facts = image_of(q.device), device_facts(q.device)
+    common, blocks = (q, k, v, *pattern, scale, grad_out, statistics), facts.multiprocessors
+    sizes = (q, k, *pattern[:3], pattern.indices, pattern.dense_blocks, blocks)
+    results = [x for pair in zip(grads, by_block, strict=True) for x in pair]
+    if facts.tensor_cores == "wgmma" and not deterministic and _takes_one_pass(q, k, pattern):
+        image.backward(*common, *results, q.new_empty(image.backward_workspace(*sizes), dtype=torch.uint8), blocks)
+        return
+    image.query_gradient(*common, *results[:2], *_work(q, pattern, QUERY_GRADIENT_CONSUMERS))
+    workspace = q.new_empty(image.key_gradients_workspace(*sizes), dtype=torch.uint8)
+    image.key_gradients(*common, *results[2:], workspace, blocks)

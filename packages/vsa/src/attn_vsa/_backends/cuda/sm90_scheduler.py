@@ -1,4 +1,4 @@
-"""Cuts the query tiles into work items for the persistent forward and query-gradient kernels."""
+"""Divides the work of Hopper's persistent kernels: query tiles into work items, and the backward into passes."""
 
 from typing import NamedTuple
 
@@ -40,3 +40,12 @@ def schedule(consumers: int, flat_heads: int, tiles: int, lead_tiles: int, multi
         tail_start = heads * narrow_per_head + 3 * sixes
     items = flat_heads * (-(-lead_tiles // consumers) + narrow_per_head) + wide_items - tail_start
     return Schedule(min(items, multiprocessors), items, lead_tiles, wide_items, tail_width, tail_start)
+
+
+def one_pass_is_faster(sums: int, keys: int, listed: int) -> bool:
+    """For a backward with `sums` elements of dq to a KV head, whose queries list `listed` of `keys` keys.
+
+    Short lists do not repay zeroing and reading the fp32 sums. Sums that overflow L2 stay there only while many CTAs
+    add to them at once, so the denser the lists, the more of them there may be.
+    """
+    return listed >= 1024 and sums * keys <= 2**26 * listed

@@ -85,6 +85,7 @@ def _backward(args: AttendArgs, grad_out: Tensor, lse: Tensor, fine: Tensor) -> 
         grad_out,
         statistics,
         (dq, dk, dv),
+        args.deterministic,
         by_block,
     )
     return dq, dk, dv, grad_gate
