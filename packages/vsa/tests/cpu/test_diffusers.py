@@ -5,56 +5,16 @@ import copy
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from wan_models import KINDS, call, diffusers, gate_weights, wan, with_gradients
 
 import attn_core
 from attn_vsa import video_sparse_attention
 from attn_vsa.integrations.diffusers import disable_vsa, enable_vsa
 
-diffusers = pytest.importorskip("diffusers")
 
-
-def wan(head_dim=64):
-    torch.manual_seed(0)
-    return diffusers.WanTransformer3DModel(
-        num_attention_heads=2,
-        attention_head_dim=head_dim,
-        in_channels=4,
-        out_channels=4,
-        text_dim=16,
-        freq_dim=32,
-        ffn_dim=64,
-        num_layers=2,
-        rope_max_seq_len=32,
-    )
-
-
-def call(model, latent=(5, 12, 20)):
-    generator = torch.Generator().manual_seed(1)
-    x, text = (
-        torch.randn(shape, generator=generator).to(model.device, model.dtype) for shape in ((1, 4, *latent), (1, 7, 16))
-    )
-    return model(x, torch.tensor([500], device=model.device), text).sample
-
-
-def with_gradients(model, *outs):
-    model.zero_grad()
-    outs = outs or (call(model),)
-    sum(out.float().square().mean() for out in outs).backward()
-    return outs, {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-
-
-def gate_weights(blocks=2, width=128):
-    shapes = {"weight": (width, width), "bias": (width,)}
-    return {
-        f"blocks.{n}.to_gate_compress.{name}": torch.randn(shape) / 8
-        for n in range(blocks)
-        for name, shape in shapes.items()
-    }
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_at_sparsity_zero_it_equals_the_stock_model(fused):
-    model = wan()
+@pytest.mark.parametrize(("kind", "fused"), [("", True), *((kind, False) for kind in KINDS)])
+def test_at_sparsity_zero_it_equals_the_stock_model(kind, fused):
+    model = wan(kind=kind)
     if fused:
         model.fuse_qkv_projections()
     expected = with_gradients(model)
@@ -93,10 +53,37 @@ def test_a_block_computes_vsa_with_its_gate_on_the_grid_that_it_finds(monkeypatc
     call(model)
     control.sparsity = 0.75
     call(model, (3, 8, 18))
-    assert [(each["grid"], each["sparsity"]) for each in seen[::2]] == [((5, 6, 10), 0.5), ((3, 4, 9), 0.75)]
+    assert [(each["grid"], each["topk"]) for each in seen[::2]] == [((5, 6, 10), 6), ((3, 4, 9), 1)]
     gate = inputs[0] @ weights["blocks.1.to_gate_compress.weight"].T + weights["blocks.1.to_gate_compress.bias"]
     torch.testing.assert_close(seen[1]["gate"].flatten(2), gate)
     assert not model.blocks[0].to_gate_compress.weight.requires_grad
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dense_layers_are_those_with_their_stock_processor(kind):
+    model, by_hand = wan(kind=kind), wan(kind=kind)
+    stock, processors = call(model), by_hand.attn_processors
+    enable_vsa(by_hand, sparsity=0.5, gates=(weights := gate_weights()))
+    sparse = call(by_hand)
+    for name in ("blocks.0.attn1", "vace_blocks.0.attn1")[: 1 + (kind == "VACE")]:
+        by_hand.get_submodule(name).set_processor(processors[f"{name}.processor"])
+    mixed = call(by_hand)
+    assert not torch.equal(mixed, sparse)
+    assert not torch.equal(mixed, stock)
+    for layers, expected in ((1, mixed), (0, sparse), ([-2], mixed), (range(2), stock)):
+        enable_vsa(model, sparsity=0.5, gates=weights, dense_layers=layers)
+        assert torch.equal(call(model), expected)
+
+
+def test_the_control_blocks_of_vace_have_gates_too(tmp_path):
+    model = wan(kind="VACE")
+    enable_vsa(model, sparsity=0.5, gates=gate_weights(), trainable_gates=True)
+    assert with_gradients(model)[1]["vace_blocks.1.to_gate_compress.weight"].any()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    model.save_pretrained(tmp_path)
+    restored = type(model).from_pretrained(tmp_path)
+    enable_vsa(restored, sparsity=0.5)
+    torch.testing.assert_close(call(restored), call(model))
 
 
 def test_checkpointing_recomputes_each_pass_with_its_own_grid_and_sparsity():
@@ -148,6 +135,11 @@ def test_disabling_restores_the_model_and_hands_back_the_gates():
     [
         ({"sparsity": 1.0}, "sparsity is 1.0"),
         ({"tile": (3, 3, 3)}, "tile is .* of volume 27"),
+        ({"dense_layers": 3}, "dense_layers is 3; it takes a number of first layers from 0 to 2"),
+        ({"dense_layers": -1}, "dense_layers is -1"),
+        ({"dense_layers": True}, "dense_layers is True"),
+        ({"dense_layers": "0"}, "dense_layers is '0'"),
+        ({"dense_layers": [0, 2]}, r"dense_layers is \[0, 2\]; .* indices from -2 to 1"),
         ({"backend": "best"}, "backend is 'best'"),
         ({"gates": {}}, "gates has no blocks.0.to_gate_compress.weight"),
         ({"gates": gate_weights(blocks=1)}, "gates has no blocks.1.to_gate_compress.weight"),

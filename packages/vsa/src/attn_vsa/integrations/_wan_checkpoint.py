@@ -12,9 +12,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from attn_core.plugin import checks
+from attn_vsa.integrations import _offloading
 
 Checkpoint = Mapping[str, Tensor]
 
+_CLASS = re.compile(rb"Wan\w*Transformer3D")
 _SHARD = re.compile(r"-\d+-of-\d+")
 
 
@@ -41,7 +43,7 @@ def _variants(folder: Path) -> dict[Path, Checkpoint]:
 
 def _holds_a_transformer(folder: Path) -> bool:
     config = folder / "config.json"
-    return folder.name.startswith("transformer") or (config.is_file() and b"WanTransformer3D" in config.read_bytes())
+    return folder.name.startswith("transformer") or (config.is_file() and bool(_CLASS.search(config.read_bytes())))
 
 
 def candidates(folders: Iterable[Path]) -> dict[Path, Checkpoint]:
@@ -68,10 +70,12 @@ def is_of(model: nn.Module, checkpoint: Checkpoint, but: str) -> bool:
     compared = 0
     for name, parameter in model.named_parameters():
         stored: Any = checkpoint.get(name)
-        is_plain = type(parameter) is nn.Parameter and parameter.dtype in checks.FLOATS and not parameter.is_meta
-        if stored is None or not is_plain or but in name:
+        if stored is None or type(parameter) is not nn.Parameter or parameter.dtype not in checks.FLOATS or but in name:
             continue
-        ours, theirs = (x[0] if x.ndim > 1 else x for x in (parameter.detach(), stored))
+        owner, _, attribute = name.rpartition(".")
+        if (value := _offloading.stored(model.get_submodule(owner), attribute)).is_meta:
+            continue
+        ours, theirs = (x[0] if x.ndim > 1 else x for x in (value.detach(), stored))
         if not torch.equal(ours.cpu(), theirs.to(ours.dtype)):
             return False
         compared += 1

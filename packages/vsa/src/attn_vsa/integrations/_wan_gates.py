@@ -2,25 +2,26 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from attn_core.plugin import checks
-from attn_vsa.integrations import _wan_checkpoint
+from attn_vsa.integrations import _offloading, _wan_checkpoint
 from attn_vsa.integrations._wan_checkpoint import Checkpoint
 
 NAME = "to_gate_compress"
-_KEY = re.compile(rf"(?:.*\.)?(blocks\.\d+\.{NAME}\.\w+)")
+_KEY = re.compile(rf"(?:.*\.)?((?:vace_)?blocks\.\d+\.{NAME}\.\w+)")
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 
 
-def key(block: int, parameter: str) -> str:
-    return f"blocks.{block}.{NAME}.{parameter}"
+def key(block: str, parameter: str) -> str:
+    return f"{block}.{NAME}.{parameter}"
 
 
 def _gates_in(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -74,24 +75,24 @@ def dropped_in_loading(model: Any) -> dict[str, Tensor] | None:
     return (_own(model, found, where) or None) if any(map(_gates_in, found.values())) else None
 
 
-def check(weights: Mapping[str, Tensor], blocks: int, width: int) -> None:
+def _check(weights: Mapping[str, Tensor], blocks: Collection[str], width: int) -> None:
     """It takes a weight and a bias for every block."""
     shapes = {
-        key(block, name): shape
-        for block in range(blocks)
-        for name, shape in (("weight", (width, width)), ("bias", (width,)))
+        key(block, name): shape for block in blocks for name, shape in (("weight", (width, width)), ("bias", (width,)))
     }
     for name, shape in shapes.items():
         if name not in weights:
-            raise ValueError(f"gates has no {name}; it takes a VSA checkpoint of this model, with all {blocks} blocks")
+            raise ValueError(
+                f"gates has no {name}; it takes a VSA checkpoint of this model, with all {len(blocks)} blocks"
+            )
         if weights[name].shape != shape:
             raise ValueError(f"gates has {name} of shape {tuple(weights[name].shape)}; this model takes {shape}")
     if extra := sorted(weights.keys() - shapes.keys()):
-        raise ValueError(f"gates has {extra[0]}; this model has {blocks} blocks, each with a weight and a bias")
+        raise ValueError(f"gates has {extra[0]}; this model has {len(blocks)} blocks, each with a weight and a bias")
 
 
-def projection(
-    block: int, weights: Mapping[str, Tensor] | None, width: int, device: torch.device, dtype: torch.dtype
+def _projection(
+    block: str, weights: Mapping[str, Tensor] | None, width: int, device: torch.device, dtype: torch.dtype
 ) -> nn.Linear:
     """One block's gate; without weights, zeros, so that the coarse output starts switched off."""
     linear = nn.Linear(width, width, device="meta", dtype=dtype).to_empty(device=device)
@@ -99,3 +100,30 @@ def projection(
         for name, parameter in linear.named_parameters():
             parameter.copy_(weights[key(block, name)] if weights else torch.zeros(()))
     return linear
+
+
+def new(
+    model: Any, blocks: dict[str, Any], weights: dict[str, Tensor] | None, is_trainable: bool
+) -> dict[str, nn.Linear]:
+    """From the checkpoint, and to train, zeros for the blocks that would have no gate."""
+    width, loaded = model.config.num_attention_heads * model.config.attention_head_dim, []
+    if weights is not None:  # VACE may take the gates of the model that it controls
+        has_control = any(name.startswith("vace_") for name in weights)
+        loaded = [name for name in blocks if has_control or not name.startswith("vace_")]
+        _check(weights, loaded, width)
+    gates = {}
+    for name, block in blocks.items():
+        if name in loaded or (is_trainable and not hasattr(block, NAME)):
+            like = _offloading.stored(block.attn1.norm_q, "weight")  # a projection's own weight may be quantised
+            if isinstance(like, DTensor):
+                raise ValueError("transformer is sharded already; add gates first, so that they are sharded with it")
+            if like.is_meta and name in loaded:
+                raise ValueError(
+                    "transformer is on the meta device, which would lose the gates; load its weights first"
+                )
+            projected = block.attn1.to_q.weight
+            dtype = projected.dtype if projected.dtype in checks.FLOATS else like.dtype
+            gates[name] = _projection(name, weights if name in loaded else None, width, like.device, dtype)
+    if gates and _offloading.is_on_disk(model):
+        raise ValueError("transformer is offloaded to disk already; add gates first, so that they are stored with it")
+    return gates

@@ -17,9 +17,17 @@ class Step(NamedTuple):
     block that activation checkpointing recomputes later still sees its own."""
 
     grid: Triple
-    sparsity: float
+    topk: int
+    """In place of the sparsity, since a compiled block can leave an int open without breaking its graph."""
     tile: Triple
     backend: str | None
+
+
+def hide_step(attn: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A forward pre-hook. Other processors take only the two tables."""
+    if isinstance(attn.processor, WanVsaProcessor) or len(args) < 4 or args[3] is None:
+        return None
+    return *args[:3], args[3][:2]
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -67,3 +75,10 @@ class WanVsaProcessor:
         else:
             out = video_sparse_attention(q, k, heads(v), gate=gate, **step._asdict())
         return attn.to_out[1](attn.to_out[0](out.flatten(2).to(q.dtype)))
+
+
+def restore_processor(block: Any) -> None:
+    if isinstance(processor := block.attn1.processor, WanVsaProcessor):
+        if hasattr(processor.replaced, "_parallel_config"):
+            processor.replaced._parallel_config = processor._parallel_config
+        block.attn1.set_processor(processor.replaced)

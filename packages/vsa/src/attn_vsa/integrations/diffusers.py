@@ -1,17 +1,17 @@
-"""VSA for diffusers' Wan transformer. See docs/integrations/diffusers.md."""
+"""VSA for diffusers' Wan transformers. See docs/integrations/diffusers.md."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from attn_core import use_backend
 from attn_core.plugin import checks
 from attn_vsa._attention import checked_sparsity, checked_tile
-from attn_vsa._ops.tiling import Triple
-from attn_vsa.integrations import _wan_gates
-from attn_vsa.integrations._wan_processor import Step, WanVsaProcessor
+from attn_vsa._ops.coarse import topk_for
+from attn_vsa._ops.tiling import Triple, count_blocks
+from attn_vsa.integrations import _offloading, _wan_adapters, _wan_gates, _wan_layers
+from attn_vsa.integrations._wan_processor import Step, WanVsaProcessor, hide_step, restore_processor
 
 __all__ = ["VsaControl", "disable_vsa", "enable_vsa"]
 
@@ -23,10 +23,14 @@ Gates = _wan_gates.Source | Literal[False] | None
 class VsaControl:
     """What `enable_vsa` returns. Set `sparsity` between steps; the next forward pass uses it."""
 
-    def __init__(self, transformer: Any, sparsity: float, tile: Triple, backend: str | None) -> None:
-        self._patch = tuple(transformer.config.patch_size)
+    def __init__(self, model: Any, sparsity: float, tile: Triple, backend: str | None) -> None:
+        self._model, self._patch = model, tuple(model.config.patch_size)
         self._sparsity, self._tile, self._backend = sparsity, tile, backend
-        self._hook = transformer.rope.register_forward_hook(self._attach_step)
+        self._lacks_gates = True  # and nobody has asked for that
+        self._hooks = [model.rope.register_forward_hook(self._attach_step)]
+        self._hooks += [
+            block.attn1.register_forward_pre_hook(hide_step) for block in _wan_layers.blocks(model).values()
+        ]
 
     @property
     def sparsity(self) -> float:
@@ -37,43 +41,28 @@ class VsaControl:
         self._sparsity = checked_sparsity(value)
 
     def _attach_step(self, _rope: nn.Module, inputs: tuple[Tensor], tables: Sequence[Tensor]) -> tuple[object, ...]:
+        if self._lacks_gates and (names := _wan_adapters.with_gates(self._model)):
+            raise ValueError(
+                f"gates is None, and the adapter {names[0]!r} has gates that were dropped in loading it; "
+                "call enable_vsa with the adapter's file as gates, or with False for no gates"
+            )
         frames, height, width = (side // patch for side, patch in zip(inputs[0].shape[2:], self._patch, strict=True))
-        return *tables, Step((frames, height, width), self._sparsity, self._tile, self._backend)
+        grid = frames, height, width
+        topk = topk_for(self._sparsity, count_blocks((), grid, self._tile)[1])
+        return *tables, Step(grid, topk, self._tile, self._backend)
+
+    def _freeze_unused_gates(self) -> None:
+        """Those of dense layers, for which DistributedDataParallel would wait."""
+        for block in _wan_layers.blocks(self._model).values():
+            if hasattr(block, _wan_gates.NAME) and not isinstance(block.attn1.processor, WanVsaProcessor):
+                getattr(block, _wan_gates.NAME).requires_grad_(False)
 
 
-def _blocks(transformer: Any) -> list[Any]:
-    from diffusers.models.transformers.transformer_wan import WanTransformer3DModel, WanTransformerBlock
-
-    if not isinstance(transformer, WanTransformer3DModel):
-        raise TypeError(
-            f"transformer has type {type(transformer).__name__}; it takes diffusers' WanTransformer3DModel, "
-            "such as a Wan pipeline's `transformer`"
-        )
-    return [module for module in transformer.blocks.modules() if isinstance(module, WanTransformerBlock)]
-
-
-def _gate_weights(transformer: Any, blocks: list[Any], source: Gates) -> dict[str, Tensor] | None:
+def _gate_weights(model: Any, blocks: dict[str, Any], source: Gates) -> dict[str, Tensor] | None:
     if source is None:
-        is_settled = hasattr(transformer, _ATTRIBUTE) or all(hasattr(block, _wan_gates.NAME) for block in blocks)
-        return None if is_settled else _wan_gates.dropped_in_loading(transformer)
-    return None if source is False else _wan_gates.given(transformer, source)
-
-
-def _new_gates(transformer: Any, blocks: list[Any], weights: dict[str, Tensor] | None) -> dict[nn.Module, nn.Linear]:
-    """From the checkpoint for every block, or else zeros for those that have no gate."""
-    width = transformer.config.num_attention_heads * transformer.config.attention_head_dim
-    if weights is not None:
-        _wan_gates.check(weights, len(blocks), width)
-    gates = {}
-    for number, block in enumerate(blocks):
-        if weights or not hasattr(block, _wan_gates.NAME):
-            like = block.attn1.norm_q.weight  # a projection's own weight may be quantised
-            if isinstance(like, DTensor):
-                raise ValueError("transformer is sharded already; add gates first, so that they are sharded with it")
-            projected = block.attn1.to_q.weight
-            dtype = projected.dtype if projected.dtype in checks.FLOATS else like.dtype
-            gates[block] = _wan_gates.projection(number, weights, width, like.device, dtype)
-    return gates
+        is_settled = hasattr(model, _ATTRIBUTE) or hasattr(blocks["blocks.0"], _wan_gates.NAME)
+        return None if is_settled else _wan_gates.dropped_in_loading(model)
+    return None if source is False else _wan_gates.given(model, source)
 
 
 def enable_vsa(
@@ -82,6 +71,7 @@ def enable_vsa(
     sparsity: float,
     gates: Gates = None,
     trainable_gates: bool = False,
+    dense_layers: int | Collection[int] = 0,
     tile: Sequence[int] = (4, 4, 4),
     backend: str | None = None,
 ) -> VsaControl:
@@ -90,53 +80,63 @@ def enable_vsa(
     Calling it again changes the settings, and keeps the gates unless new ones are given.
 
     Args:
-        transformer: a WanTransformer3DModel.
+        transformer: diffusers' Wan, Wan VACE or Wan Animate transformer. It may be compiled, or wrapped by PEFT.
         sparsity: the share of tiles to drop, in [0, 1).
         gates: a FastVideo checkpoint to take the gate weights from: a safetensors file, the transformer's or the
             pipeline's folder, or a state dict. By default those of the checkpoint that the model was loaded from, if
             it has any. False loads none. Without gates there is no coarse output.
         trainable_gates: let the gates learn, and create them as zeros where there are none. Otherwise loaded gates
             are frozen.
+        dense_layers: the number of first layers, or the indices of the layers, that keep their own attention.
         tile: as for `video_sparse_attention`.
         backend: as for `video_sparse_attention`.
     """
-    blocks = _blocks(transformer)
+    model = _wan_layers.unwrapped(transformer)
+    blocks, dense = _wan_layers.blocks(model), _wan_layers.dense_blocks(model, dense_layers)
     sparsity, tile = checked_sparsity(sparsity), checked_tile("tile", tile)
     checks.check_flag("trainable_gates", trainable_gates)
     if backend is not None:
         with use_backend(backend):  # raises for an unknown name
             pass
-    weights = _gate_weights(transformer, blocks, gates)
-    new_gates = _new_gates(transformer, blocks, weights) if weights is not None or trainable_gates else {}
+    new_gates = _wan_gates.new(model, blocks, _gate_weights(model, blocks, gates), trainable_gates)
 
-    for block in blocks:
-        if block in new_gates:
-            setattr(block, _wan_gates.NAME, new_gates[block].requires_grad_(False))
-        if trainable_gates:
-            getattr(block, _wan_gates.NAME).requires_grad_()
-        if not isinstance(block.attn1.processor, WanVsaProcessor):
+    for name, block in blocks.items():
+        if name in new_gates:
+            setattr(block, _wan_gates.NAME, new_gates[name].requires_grad_(False))
+            _offloading.offload_like(new_gates[name], block.attn1.norm_q)
+        if name in dense:
+            restore_processor(block)
+        elif not isinstance(block.attn1.processor, WanVsaProcessor):
             block.attn1.set_processor(WanVsaProcessor(block))
-    if control := getattr(transformer, _ATTRIBUTE, None):
+    if control := getattr(model, _ATTRIBUTE, None):
         control._sparsity, control._tile, control._backend = sparsity, tile, backend
     else:
-        setattr(transformer, _ATTRIBUTE, control := VsaControl(transformer, sparsity, tile, backend))
+        setattr(model, _ATTRIBUTE, control := VsaControl(model, sparsity, tile, backend))
+    control._lacks_gates &= gates is None and not hasattr(blocks["blocks.0"], _wan_gates.NAME)
+    if trainable_gates:
+        _wan_adapters.include_gates(model, getattr(blocks["blocks.0"], _wan_gates.NAME), control._freeze_unused_gates)
+        for block in blocks.values():
+            _wan_adapters.in_use(getattr(block, _wan_gates.NAME)).requires_grad_()
+    control._freeze_unused_gates()
+    _offloading.regroup(model)
     return control
 
 
 def disable_vsa(transformer: nn.Module) -> dict[str, Tensor]:
     """Undo `enable_vsa`. Returns the weights of the gates that it removes, which `gates=` takes back."""
-    blocks = _blocks(transformer)
+    model = _wan_layers.unwrapped(transformer)
     removed: dict[str, Tensor] = {}
-    if (control := getattr(transformer, _ATTRIBUTE, None)) is None:
+    if (control := getattr(model, _ATTRIBUTE, None)) is None:
         return {}
-    control._hook.remove()
-    delattr(transformer, _ATTRIBUTE)
-    for number, block in enumerate(blocks):
-        if isinstance(processor := block.attn1.processor, WanVsaProcessor):
-            if hasattr(processor.replaced, "_parallel_config"):
-                processor.replaced._parallel_config = processor._parallel_config
-            block.attn1.set_processor(processor.replaced)
+    for hook in control._hooks:
+        hook.remove()
+    delattr(model, _ATTRIBUTE)
+    for name, block in _wan_layers.blocks(model).items():
+        restore_processor(block)
         if gate := getattr(block, _wan_gates.NAME, None):
-            removed |= {_wan_gates.key(number, name): value for name, value in gate.state_dict().items()}
+            weights = _offloading.weights_of(_wan_adapters.in_use(gate), block)
+            removed |= {_wan_gates.key(name, part): value for part, value in weights.items()}
             delattr(block, _wan_gates.NAME)
+    _wan_adapters.exclude_gates(model)
+    _offloading.regroup(model)
     return removed

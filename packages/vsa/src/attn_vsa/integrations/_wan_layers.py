@@ -1,0 +1,43 @@
+"""Finds a transformer of the Wan family within its wrappers, and names its blocks."""
+
+from collections.abc import Collection
+from typing import Any, cast
+
+from torch import nn
+
+from attn_core.plugin import checks
+
+
+def unwrapped(transformer: Any) -> Any:
+    from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVACETransformer3DModel
+
+    kinds = WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel
+    modules = transformer.modules() if isinstance(transformer, nn.Module) else ()
+    if len(found := [each for each in modules if isinstance(each, kinds)]) != 1:
+        raise TypeError(
+            f"transformer has type {type(transformer).__name__}; it takes diffusers' "
+            f"{checks.one_of([each.__name__ for each in kinds])}, such as a Wan pipeline's `transformer`"
+        )
+    return found[0]
+
+
+def blocks(model: Any) -> dict[str, Any]:
+    """By their names in a checkpoint, from within any wrappers."""
+    return {
+        f"{name}.{number}": next(each for each in block.modules() if "attn1" in each._modules)
+        for name in ("blocks", "vace_blocks")
+        for number, block in enumerate(getattr(model, name, ()))
+    }
+
+
+def dense_blocks(model: Any, layers: int | Collection[int]) -> set[str]:
+    count, given = len(model.blocks), cast(Any, layers)
+    numbers = range(given) if checks.is_int(given) and given >= 0 else given
+    is_collection = isinstance(numbers, (range, list, tuple, set, frozenset))
+    if not is_collection or not all(checks.is_int(n) and -count <= n < count for n in numbers):
+        raise ValueError(
+            f"dense_layers is {layers!r}; it takes a number of first layers from 0 to {count}, "
+            f"or a list of indices from {-count} to {count - 1}"
+        )
+    dense, controlled = {n % count for n in numbers}, sorted(model.config.get("vace_layers", ()))
+    return {f"blocks.{n}" for n in dense} | {f"vace_blocks.{at}" for at, n in enumerate(controlled) if n in dense}
