@@ -203,4 +203,4 @@ def test_the_manuals_plugin_installs_is_chosen_and_conforms(checkout, dist, venv
     venv.install("--find-links", dist, example)
     assert json.loads(venv.run("attn", "explain", "--json"))["selected"] == "example.sdpa"
     summary = venv.run("python", "-m", "pytest", "-q", "-c", example / "pyproject.toml", example / "test_example.py")
-    assert re.search(r"\b48 passed, 210 skipped", summary)
+    assert re.search(r"\b48 passed, 240 skipped", summary)
