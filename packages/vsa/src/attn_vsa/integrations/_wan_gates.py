@@ -111,19 +111,19 @@ def new(
         has_control = any(name.startswith("vace_") for name in weights)
         loaded = [name for name in blocks if has_control or not name.startswith("vace_")]
         _check(weights, loaded, width)
-    gates = {}
-    for name, block in blocks.items():
-        if name in loaded or (is_trainable and not hasattr(block, NAME)):
-            like = _offloading.stored(block.attn1.norm_q, "weight")  # a projection's own weight may be quantised
-            if isinstance(like, DTensor):
-                raise ValueError("transformer is sharded already; add gates first, so that they are sharded with it")
-            if like.is_meta and name in loaded:
-                raise ValueError(
-                    "transformer is on the meta device, which would lose the gates; load its weights first"
-                )
-            projected = block.attn1.to_q.weight
-            dtype = projected.dtype if projected.dtype in checks.FLOATS else like.dtype
-            gates[name] = _projection(name, weights if name in loaded else None, width, like.device, dtype)
-    if gates and _offloading.is_on_disk(model):
+    wanted = {
+        name: block for name, block in blocks.items() if name in loaded or (is_trainable and not hasattr(block, NAME))
+    }
+    if wanted and _offloading.is_on_disk(model):
         raise ValueError("transformer is offloaded to disk already; add gates first, so that they are stored with it")
+    gates = {}
+    for name, block in wanted.items():
+        like = _offloading.stored(block.attn1.norm_q, "weight")  # a projection's own weight may be quantised
+        if isinstance(like, DTensor):
+            raise ValueError("transformer is sharded already; add gates first, so that they are sharded with it")
+        if like.is_meta and name in loaded:
+            raise ValueError("transformer is on the meta device, which would lose the gates; load its weights first")
+        projected = block.attn1.to_q.weight
+        dtype = projected.dtype if projected.dtype in checks.FLOATS else like.dtype
+        gates[name] = _projection(name, weights if name in loaded else None, width, like.device, dtype)
     return gates
