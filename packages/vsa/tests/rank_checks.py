@@ -73,20 +73,9 @@ def check_a_compiled_call_compares_every_time():
 
 
 def wan():
-    from diffusers import WanTransformer3DModel
+    import wan_models
 
-    torch.manual_seed(0)
-    return WanTransformer3DModel(
-        num_attention_heads=4,
-        attention_head_dim=16,
-        in_channels=4,
-        out_channels=4,
-        text_dim=16,
-        freq_dim=32,
-        ffn_dim=64,
-        num_layers=2,
-        rope_max_seq_len=32,
-    )
+    return wan_models.wan(head_dim=16, heads=4)
 
 
 def step(model, latent):

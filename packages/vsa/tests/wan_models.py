@@ -24,10 +24,10 @@ KINDS = {
 }
 
 
-def wan(head_dim=64, kind=""):
+def wan(head_dim=64, kind="", heads=2):
     torch.manual_seed(0)
     return getattr(diffusers, f"Wan{kind}Transformer3DModel")(
-        num_attention_heads=2,
+        num_attention_heads=heads,
         attention_head_dim=head_dim,
         out_channels=4,
         text_dim=16,
