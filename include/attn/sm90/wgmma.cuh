@@ -29,16 +29,21 @@ __device__ inline uint64_t advance(uint64_t descriptor, uint32_t bytes) {
   return (descriptor >> 32 << 32) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
 }
 
-template <class Atom, size_t... kIndex>
-__device__ void issue(float* d, const uint32_t* a, uint64_t b, bool accumulate, std::index_sequence<kIndex...>) {
+// CUTLASS takes integer sums as unsigned.
+template <class Word>
+using Register = std::conditional_t<std::is_integral_v<Word>, uint32_t, Word>;
+
+template <class Atom, class Sum, size_t... kIndex>
+__device__ void issue(Sum* d, const uint32_t* a, uint64_t b, bool accumulate, std::index_sequence<kIndex...>) {
   Atom::fma(a[0], a[1], a[2], a[3], b, d[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
-template <class T, Major kMajorB, int kHalfN>
-__device__ void mma_rs(float (&d)[kHalfN], const uint32_t* a, uint64_t b, bool accumulate) {
-  using Shape = cute::Shape<cute::_64, cute::Int<2 * kHalfN>, cute::_16>;
-  using Atom = decltype(gmma::rs_op_selector<T, T, float, Shape, Major::K, kMajorB>());
-  issue<Atom>(d, a, b, accumulate, std::make_index_sequence<kHalfN>{});
+// With 8-bit elements, a step has 32 of them.
+template <class T, Major kMajorB, class Sum, int kHalfN>
+__device__ void mma_rs(Sum (&d)[kHalfN], const uint32_t* a, uint64_t b, bool accumulate) {
+  using Shape = cute::Shape<cute::_64, cute::Int<2 * kHalfN>, cute::Int<32 / sizeof(T)>>;
+  using Atom = decltype(gmma::rs_op_selector<T, T, Sum, Shape, Major::K, kMajorB>());
+  issue<Atom>(reinterpret_cast<Register<Sum>*>(d), a, b, accumulate, std::make_index_sequence<kHalfN>{});
 }
 
 template <class Atom, size_t... kIndex>
@@ -46,7 +51,7 @@ __device__ void issue(float* d, uint64_t a, uint64_t b, bool accumulate, std::in
   Atom::fma(a, b, d[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
-// With A in shared memory too. With 8-bit elements, a step has 32 of them.
+// With A in shared memory too.
 template <class T, Major kMajorB = Major::K, Major kMajorA = Major::K, int kHalfN>
 __device__ void mma_ss(float (&d)[kHalfN], uint64_t a, uint64_t b, bool accumulate) {
   using Shape = cute::Shape<cute::_64, cute::Int<2 * kHalfN>, cute::Int<32 / sizeof(T)>>;
@@ -58,7 +63,7 @@ __device__ void mma_ss(float (&d)[kHalfN], uint64_t a, uint64_t b, bool accumula
 template <class Word, int kCount>
 __device__ void pin(Word (&registers)[kCount]) {
 #pragma unroll
-  for (Word& word : registers) cute::warpgroup_fence_operand(word);
+  for (Word& word : registers) cute::warpgroup_fence_operand(reinterpret_cast<Register<Word>&>(word));
 }
 
 }  // namespace attn::wgmma

@@ -10,25 +10,34 @@ import torch
 from triton_compiler import compiling_for
 
 from attn_core import BlockSparseArgs
+from attn_vsa._backends.triton import approximate, tuning
 from attn_vsa._backends.triton import block_sparse as backend
-from attn_vsa._backends.triton import tuning
+from attn_vsa._ops.approximate.args import ApproximateArgs
+
+
+def block_sparse(dtype, head_dim, block_size, blocks=4, width=2, ragged=False, int8=False):
+    shape = (1, blocks * block_size, 2, head_dim)
+    q, k, v = (torch.zeros(shape, dtype=getattr(torch, dtype), requires_grad=not int8) for _ in range(3))
+    indices = torch.zeros(1, 2, blocks, width, dtype=torch.int32)
+    counts, lengths = (indices[..., 0].clone(), indices[0, 0, :, 0].clone()) if ragged else (None, None)
+    out, _ = backend.forward(BlockSparseArgs(q, k, v, indices, counts, lengths, block_size, 0.1, True, int8=int8))
+    if not int8:
+        out.backward(torch.zeros_like(out))
+
+
+def approximation(dtype, head_dim, tokens):
+    q = torch.zeros(1, tokens, 2, head_dim, dtype=getattr(torch, dtype))
+    approximate.forward(ApproximateArgs(q, q, q, None, 0.5, None, 0, 0, None, None, 0.1))
 
 
 def main(capability, calls):
-    tuning.capability = lambda device: divmod(capability, 10)
+    tuning.capability, tuning.pooled_dtype = (lambda device: divmod(capability, 10)), (lambda x: torch.bfloat16)
+    torch.empty_like = torch.zeros_like  # no kernel runs, and orders must stay in range
     launched = []
     for call in calls:
         with compiling_for(capability) as kernels:
             launched.append(kernels)
-            size, blocks = call["block_size"], call.get("blocks", 4)
-            shape = (1, blocks * size, 2, call["head_dim"])
-            q, k, v = (torch.zeros(shape, dtype=getattr(torch, call["dtype"]), requires_grad=True) for _ in range(3))
-            indices = torch.zeros(1, 2, blocks, call.get("width", 2), dtype=torch.int32)
-            counts, lengths = (
-                (indices[..., 0].clone(), indices[0, 0, :, 0].clone()) if call.get("ragged") else (None, None)
-            )
-            out, _ = backend.forward(BlockSparseArgs(q, k, v, indices, counts, lengths, size, 0.1, True))
-            out.backward(torch.zeros_like(out))
+            (approximation if "tokens" in call else block_sparse)(**call)
     return launched
 
 

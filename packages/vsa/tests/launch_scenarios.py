@@ -8,14 +8,15 @@ import itertools
 import sys
 
 import torch
+from int8_cases import check_int8_blocks, inputs_on
 from video_cases import CASES, draw, results
 
-from attn_core._conformance import cases_of
+from attn_core._conformance import cases_of, run_case
 from attn_core._dispatch.discovery import registry
 from attn_vsa._backends.cuda import kernels
 
 (implementation,) = (each for each in registry().named(sys.argv[1]) if each.op == "block_sparse_attention")
-sizes, left_out, gpu = ((128, 64), (64, 128)), (), contextlib.nullcontext()
+sizes, left_out, gpu = ((128, 64), (64, 128), (128, 128)), (), contextlib.nullcontext()
 if sys.argv[2:]:
     from emulated import blackwell
 
@@ -40,5 +41,12 @@ with gpu:
     for video, deterministic in itertools.product(videos, modes):
         inputs, grad, options = draw(video)
         results(inputs, grad, **options, deterministic=deterministic, backend=implementation.name)
+    if "int8" in implementation.supports.features:
+        for head_dim, size in sizes:
+            check_int8_blocks(inputs_on("cuda", torch.bfloat16, head_dim), size, implementation.name)
+        (approximate,) = (each for each in registry().named(sys.argv[1]) if each.op == "approximate_attention")
+        for case in cases_of(approximate):
+            if (case.name, case.dtype, case.dims["head_dim"]) == ("text", torch.bfloat16, 128):
+                run_case(case, torch.device("cuda", 0))
 torch.cuda.synchronize()
 print(f"launched {len(cases) + len(videos)} cases")

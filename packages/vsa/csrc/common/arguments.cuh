@@ -44,6 +44,20 @@ inline Lists lists_of(const Tensor& indices, const OptionalTensor& counts, int d
   return {by_block(indices), by_block(counts), int(indices.size(3)), dense_blocks};
 }
 
+// Sets how `tensor` numbers the batches and heads of x, [B, S, H, D], and returns their common axis.
+inline Axis planes_of(TileMaps& tensor, const Tensor& x) {
+  const int64_t batch = x.size(0) > 1 ? x.stride(0) : 0, head = x.size(2) > 1 ? x.stride(2) : 0;
+  const int64_t plane = batch || head ? std::gcd(batch, head) : 1;
+  tensor.planes_per_batch = batch / plane, tensor.planes_per_head = head / plane;
+  return {((x.size(0) - 1) * batch + (x.size(2) - 1) * head) / plane + 1, plane, 1};
+}
+
+// For loads of `rows` rows from runs of `run` tokens.
+inline CUtensorMap map_of_runs(const Tensor& x, const Axis& planes, int run, uint32_t rows) {
+  const Axis channels{x.size(3), 1, kPanel}, within{run, x.stride(1), rows}, first_token{x.size(1), x.stride(1), 1};
+  return tensor_map_16bit(data<void>(x), {channels, within, first_token, {1, 0, 1}, planes});
+}
+
 // How a call's sequences are cut into tiles. Sides are in TMA's order here: width, height, frames.
 class Layout {
  public:
@@ -88,16 +102,11 @@ class Layout {
 
   // Sets the descriptors with which `tiling` loads x, [B, S, H, D].
   void describe(TileMaps& tensor, const Tensor& x, const Tiling& tiling) const {
-    const int64_t batch = x.size(0) > 1 ? x.stride(0) : 0, head = x.size(2) > 1 ? x.stride(2) : 0;
-    const int64_t plane = batch || head ? std::gcd(batch, head) : 1, token = x.stride(1);
-    tensor.planes_per_batch = batch / plane, tensor.planes_per_head = head / plane;
-    const Axis channels{x.size(3), 1, kPanel};
-    const Axis planes{((x.size(0) - 1) * batch + (x.size(2) - 1) * head) / plane + 1, plane, 1};
-
+    const Axis channels{x.size(3), 1, kPanel}, planes = planes_of(tensor, x);
+    const int64_t token = x.stride(1);
     const bool all_full = !tiling.table && !tiling.block_lengths && tiling.length % kTile == 0;
     for (int size = all_full ? size_class(kTile) : 0; size < kSizeClasses; ++size) {
-      const Axis rows{kTile, token, uint32_t(rows_of_class(size))}, first_token{x.size(1), token, 1};
-      tensor.maps[size] = tensor_map_16bit(data<void>(x), {channels, rows, first_token, {1, 0, 1}, planes});
+      tensor.maps[size] = map_of_runs(x, planes, kTile, rows_of_class(size));
     }
     for (int box_class = 0; box_class < kBoxClasses; ++box_class) {
       if (!tiling.boxes[box_class].valid_rows) continue;

@@ -1,3 +1,5 @@
+from ._approximate import approximate_attention
 from ._attention import video_sparse_attention
+from ._ops.approximate.args import Approximation
 
-__all__ = ["video_sparse_attention"]
+__all__ = ["Approximation", "approximate_attention", "video_sparse_attention"]

@@ -35,10 +35,10 @@ def checked_prefix(prefix: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(int(tokens) for tokens in segments if tokens)
 
 
-def checked_grid(grid: Sequence[int], tokens: int, prefix_tokens: int = 0) -> Triple:
+def checked_grid(grid: Sequence[int], tokens: int, text_tokens: int = 0) -> Triple:
     grid = checked_triple("grid", grid, 0)
-    if math.prod(grid) != tokens - prefix_tokens:
-        less = f", less the prefix of {prefix_tokens}" if prefix_tokens else ""
+    if math.prod(grid) != tokens - text_tokens:
+        less = f", less the {text_tokens} outside the video" if text_tokens else ""
         raise ValueError(
             f"grid is {grid}, which holds {math.prod(grid)} tokens; its product must be q's length, {tokens}{less}"
         )
@@ -91,6 +91,7 @@ def video_sparse_attention(
     prefix: int | Sequence[int] = 0,
     scale: float | None = None,
     deterministic: bool = False,
+    int8: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """Video Sparse Attention: each 3-D tile of queries attends to the tiles of keys whose means score highest.
@@ -112,6 +113,7 @@ def video_sparse_attention(
             of a tile's volume; give the lengths of several segments to keep those from sharing a run.
         scale: multiplies the scores of both stages; by default D ** -0.5.
         deterministic: use only a backend whose results and gradients have the same bits in every run.
+        int8: compute the scores of the kept tiles in INT8, for inference. See `block_sparse_attention`.
         backend: the implementation of `block_sparse_attention` to use; by default the best that accepts the call.
 
     Returns:
@@ -136,5 +138,6 @@ def video_sparse_attention(
         scale=scale,
         adds_coarse=gate is not None,
         deterministic=deterministic,
+        int8=int8,
         backend=backend,
     )

@@ -17,12 +17,15 @@ from attn_vsa._ops.tiling import Blocks
 _ELEMENTS_TO_SPLIT, _PARTS = 2**25, 4
 
 
-def fine_backend(q: Tensor, k: Tensor, v: Tensor, block_size: int, deterministic: bool, backend: str | None) -> str:
+def fine_backend(
+    q: Tensor, k: Tensor, v: Tensor, block_size: int, deterministic: bool, backend: str | None, int8: bool = False
+) -> str:
     """The backend of `block_sparse_attention` for these tensors. An enclosing `explain` ends here."""
     checks.check_flag("deterministic", deterministic)
     args = BlockSparseArgs(
-        q, k, v, q.new_empty(0, dtype=torch.int32), None, None, block_size, 1.0, False, deterministic
+        q, k, v, q.new_empty(0, dtype=torch.int32), None, None, block_size, 1.0, False, deterministic, int8
     )
+    args.check_int8()
     resolve(args, backend)
     return backend_for(args, backend)
 
@@ -35,10 +38,17 @@ class _Steps(NamedTuple):
 
 
 def _plan(
-    q: Tensor, k: Tensor, v: Tensor, block_size: int, deterministic: bool, backend: str | None, has_video: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_size: int,
+    deterministic: bool,
+    backend: str | None,
+    int8: bool,
+    has_video: bool,
 ) -> _Steps:
     """The steps run on the backend of `block_sparse_attention` if that has them, and else on their references."""
-    chosen, blocks = fine_backend(q, k, v, block_size, deterministic, backend), Blocks(block_size)
+    chosen, blocks = fine_backend(q, k, v, block_size, deterministic, backend, int8), Blocks(block_size)
     name = chosen if has_video and q.numel() and k.numel() and implements(chosen, "vsa_attend") else "reference"
     means = q.new_empty(0, dtype=torch.float32)
     return _Steps(
@@ -83,13 +93,16 @@ def attend_blocks(
     adds_coarse: bool,
     heads_first: bool = False,
     deterministic: bool = False,
+    int8: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    steps = planned(_plan, (q, k, v), (blocks.size, deterministic, backend, all(blocks.grid)))
+    steps = planned(_plan, (q, k, v), (blocks.size, deterministic, backend, int8, all(blocks.grid)))
     learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, gate))
     args = AttendArgs(
-        q, k, v, gate, blocks, None, scale, None, None, None, None, learns, heads_first, deterministic, backend
+        q, k, v, gate, blocks, None, scale, None, None, None, None, learns, heads_first, deterministic, backend, int8
     )
+    if int8 and learns:
+        raise ValueError("int8 is True, and gradients are needed; it has none, so call it under torch.no_grad()")
     blocks, tiling = (blocks, None) if steps.are_fused else blocks.padded(q.device)
     if tiling is None:
         return _run(steps, args, topk, adds_coarse)

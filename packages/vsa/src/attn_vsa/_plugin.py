@@ -13,12 +13,14 @@ _SUPPORT = Support(
     features=("gqa", "lse", "deterministic"),
     backward=True,
 )
+_WITH_INT8 = replace(_SUPPORT, features=(*_SUPPORT.features, "int8"))
+_FOR_APPROXIMATION = replace(_SUPPORT, dims={"head_dim": (64, 128)}, features=(), backward=False)
 
 TRITON = Implementation(
     name="vsa.triton",
     op="block_sparse_attention",
     forward="attn_vsa._backends.triton.block_sparse:forward",
-    supports=_SUPPORT,
+    supports=_WITH_INT8,
     priority=10,
     requires=("triton",),
     compiles=True,
@@ -26,6 +28,29 @@ TRITON = Implementation(
         "sm90": Evidence.HARDWARE,
         **dict.fromkeys(("sm80", "sm86", "sm89", "sm100", "sm103", "sm120", "sm121"), Evidence.SAME_SOURCE),
     },
+)
+
+CPU = Implementation(
+    name="vsa.cpu",
+    op="block_sparse_attention",
+    forward="attn_vsa._backends.cpu:forward",
+    supports=Support(
+        devices=("cpu",),
+        dtypes=(torch.bfloat16, torch.float16, torch.float32),
+        features=("gqa", "lse", "deterministic"),
+    ),
+    priority=10,
+)
+
+APPROXIMATE = Op(
+    name="approximate_attention",
+    dims={"head_dim": 128},
+    reference="attn_vsa._ops.approximate.reference:forward",
+    cases="attn_vsa._ops.approximate.cases:SCENARIOS",
+    differentiable=False,
+)
+TRITON_APPROXIMATE = replace(
+    TRITON, op=APPROXIMATE.name, forward="attn_vsa._backends.triton.approximate:forward", supports=_FOR_APPROXIMATION
 )
 
 _SIZES = {"head_dim": 128, "block_size": 64}
@@ -43,9 +68,10 @@ STEPS = tuple(
 
 
 def _from_image(name: str, archs: tuple[str, ...], evidence: Evidence) -> list[Implementation]:
-    support = replace(_SUPPORT, archs=archs)
+    support = replace(_WITH_INT8 if "sm90" in archs else _SUPPORT, archs=archs)
     kernels = {
         "block_sparse_attention": ("block_sparse:forward", support),
+        APPROXIMATE.name: ("approximate:forward", replace(_FOR_APPROXIMATION, archs=archs)),
         "vsa_pool": ("steps:pool", replace(support, features=(), backward=False)),
         "vsa_select": ("steps:select", Support(archs=archs, dtypes=(torch.float32,))),
         "vsa_attend": ("steps:attend", replace(support, features=())),
@@ -57,6 +83,9 @@ def _from_image(name: str, archs: tuple[str, ...], evidence: Evidence) -> list[I
             forward=f"attn_vsa._backends.cuda.{target}",
             supports=supports,
             priority=100,
+            requires=("triton",) if op == APPROXIMATE.name else (),
+            compiles=op == APPROXIMATE.name,
+            compiled_features={"int8"} & set(supports.features),
             images="attn_vsa",
             evidence=dict.fromkeys(archs, evidence),
         )
@@ -69,8 +98,8 @@ SM100, *_SM100_STEPS = _from_image("vsa.sm100", ("sm100", "sm103"), Evidence.EMU
 
 PLUGIN = Plugin(
     api_version=2,
-    ops=STEPS,
-    implementations=(SM90, SM100, TRITON, *_SM90_STEPS, *_SM100_STEPS),
+    ops=(APPROXIMATE, *STEPS),
+    implementations=(SM90, SM100, TRITON, CPU, TRITON_APPROXIMATE, *_SM90_STEPS, *_SM100_STEPS),
     demos=(
         Command(name="vsa", target="attn_vsa._demo.command:demo", help="VSA on a moving clip", priority=100),
         Command(name="wan", target="attn_vsa._demo.wan:demo", help="Denoising steps through diffusers"),

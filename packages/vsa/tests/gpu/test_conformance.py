@@ -46,6 +46,9 @@ def test_triton_with_the_tiles_of_other_gpus(case, monkeypatch):
 def test_under_compute_sanitizer(implementation, tool):
     if refusals := implementation.supports.device_refusals(devices.query(devices.default_device())):
         pytest.skip(refusals[0])
-    sanitize(
-        tool, "4attn3vsa|^forward|_gradient", Path(__file__).parents[1] / "launch_scenarios.py", implementation.name
-    )
+    kernels = "4attn3vsa"
+    if implementation is TRITON:
+        kernels = (
+            "^(forward|pack|find_basis|project|halve|score|list_blocks|add_skipped|attend_each|mix_levels)|_gradient"
+        )
+    sanitize(tool, kernels, Path(__file__).parents[1] / "launch_scenarios.py", implementation.name)

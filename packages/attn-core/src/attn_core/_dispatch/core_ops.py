@@ -15,7 +15,7 @@ _ATTENTION = Op(
 _BLOCK_SPARSE = Op(
     name="block_sparse_attention",
     dims={"head_dim": 128, "block_size": 64},
-    features=("gqa", "lse", "deterministic"),
+    features=("gqa", "lse", "deterministic", "int8"),
     reference="attn_core._ops.block_sparse.reference:forward",
     cases="attn_core._ops.block_sparse.cases:SCENARIOS",
 )

@@ -111,6 +111,8 @@ class Implementation:
     """Top-level modules that must be installed."""
     compiles: bool = False
     """Compiles at run time, which ATTN_AOT_ONLY=1 forbids."""
+    compiled_features: Collection[str] = ()
+    """It compiles only for calls with one of these."""
     images: str | None = None
     """The package whose ahead-of-time images it runs."""
     build_switch: str | None = None

@@ -79,7 +79,7 @@ class Registry:
         for each in added:
             if each.op not in ops:
                 raise ValueError(f"{each.name} has the op {each.op!r}; it takes {errors.one_of(ops)}")
-            ops[each.op].check_words(each.name, each.supports.dims, each.supports.features)
+            ops[each.op].check_words(each.name, each.supports.dims, [*each.supports.features, *each.compiled_features])
             if (each.op, each.name) in taken:
                 raise ValueError(f"declares {each.name} for {each.op}, which exists already")
             taken.add((each.op, each.name))

@@ -2,7 +2,7 @@
 
 import importlib.util
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,8 +71,9 @@ def load_problem(implementation: Implementation, device: Device) -> str | None:
     return None
 
 
-def forbidden(implementation: Implementation) -> bool:
-    return settings.switch("ATTN_AOT_ONLY") and implementation.compiles
+def forbidden(implementation: Implementation, features: Collection[str] = ()) -> bool:
+    compiles = implementation.compiles or any(each in features for each in implementation.compiled_features)
+    return compiles and settings.switch("ATTN_AOT_ONLY")
 
 
 def is_left_out(implementation: Implementation) -> bool:
@@ -123,7 +124,7 @@ def assess(implementation: Implementation, call: Call, versions: libraries.Versi
     reasons, unsuited = supports.refusals(call), library.refusal(versions) if library else None
     if implementation.rules and not unsuited and not supports.device_refusals(call.device):
         reasons += implementation.rules(call, versions)
-    if forbidden(implementation):
+    if forbidden(implementation, call.features):
         reasons.append("compiles at run time, which ATTN_AOT_ONLY=1 forbids")
     if library and unsuited:
         return Candidate(implementation.name, (unsuited, *reasons), fixable=library.name in versions and not reasons)

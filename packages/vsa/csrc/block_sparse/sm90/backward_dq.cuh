@@ -13,11 +13,12 @@ namespace attn::vsa {
 template <class T, int kHeadDim>
 class QueryGradient {
  public:
+  using Stages = MainloopMemory<kHeadDim>;
   static constexpr int kConsumers = kQueryGradientConsumers, kRegisters = 232, kProducerRegisters = 40;
   static_assert(128 * (kConsumers * kRegisters + kProducerRegisters) <= 65536, "an SM has 64K registers");
   static_assert(kHeadDim % kPanel == 0, "a row is whole swizzled panels");
 
-  __device__ QueryGradient(const QueryGradientParams& params, Consumer<kHeadDim>& consumer)
+  __device__ QueryGradient(const QueryGradientParams& params, Consumer<Stages>& consumer)
       : p_(params), consumer_(consumer) {}
 
   // Prologue: the rows' lse and delta, Q and dO move to registers.
@@ -28,8 +29,8 @@ class QueryGradient {
       lse_log2_[half] = __ldg(p_.statistics[flat_tile].lse_log2 + slot);
       delta_[half] = __ldg(p_.statistics[flat_tile].delta + slot);
     }
-    consumer_.take(kKeys, info, q_);
-    consumer_.take(kValues, info, grad_out_);
+    consumer_.template take<kKeys>(info, q_);
+    consumer_.template take<kValues>(info, grad_out_);
 #pragma unroll
     for (float& x : result_) x = 0;
   }
@@ -38,7 +39,7 @@ class QueryGradient {
   template <int kRows, bool kMasked>
   __device__ LoadInfo attend(LoadInfo info, bool& next_is_loaded_and_full) {
     float weights[kRows / 2], grad_weights[kRows / 2];
-    const Tile<kHeadDim>&k = consumer_.stage(kKeys, info), &v = consumer_.stage(kValues, info);
+    const Tile<kHeadDim>&k = consumer_.template stage<kKeys>(info), &v = consumer_.template stage<kValues>(info);
 
     // S = Q K^T.
     cute::warpgroup_arrive();
@@ -81,13 +82,7 @@ class QueryGradient {
     }
 
     // dQ += dS K.
-    wgmma::pin(grad_scores);
-    wgmma::pin(result_);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kRows / 16; ++step) {
-      wgmma::mma_rs<T, wgmma::Major::MN>(result_, grad_scores + 4 * step, k.rows(step), true);
-    }
+    accumulate<T>(result_, grad_scores, k);
     cute::warpgroup_commit_batch();
     next_is_loaded_and_full = !kMasked && consumer_.is_loaded_and_full(next);
     cute::warpgroup_wait<0>();
@@ -102,7 +97,7 @@ class QueryGradient {
 
  private:
   const QueryGradientParams& p_;
-  Consumer<kHeadDim>& consumer_;
+  Consumer<Stages>& consumer_;
   uint32_t q_[kHeadDim / 4], grad_out_[kHeadDim / 4];
   float lse_log2_[2], delta_[2];
   float result_[kHeadDim / 2];
@@ -111,7 +106,7 @@ class QueryGradient {
 template <class T, int kHeadDim>
 __global__ void __launch_bounds__((kQueryGradientConsumers + 1) * 128, 1)
     block_sparse_query_gradient(const __grid_constant__ QueryGradientParams p) {
-  run_mainloop<QueryGradient<T, kHeadDim>, kHeadDim>(p, &p.grad_out);
+  run_mainloop<QueryGradient<T, kHeadDim>>(p, &p.mainloop.q, &p.grad_out);
 }
 
 template <class T, int kHeadDim>

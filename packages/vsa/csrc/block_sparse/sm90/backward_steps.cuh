@@ -55,19 +55,6 @@ __device__ void to_grad_scores(const uint32_t* weights, const float* grad_weight
   });
 }
 
-// Issues sum += factors times the tile.
-template <class T, int kHeadDim, int kWords>
-__device__ void accumulate(float (&sum)[kHeadDim / 2], uint32_t (&factors)[kWords], const Tile<kHeadDim>& tile) {
-  wgmma::pin(factors);
-  wgmma::pin(sum);
-  cute::warpgroup_arrive();
-#pragma unroll
-  for (int step = 0; step < kWords / 4; ++step) {
-    wgmma::mma_rs<T, wgmma::Major::MN>(sum, factors + 4 * step, tile.rows(step), true);
-  }
-  cute::warpgroup_commit_batch();
-}
-
 __device__ inline float4 four_of(const float* sum, int i) {
   return {sum[4 * i], sum[4 * i + 1], sum[4 * i + 2], sum[4 * i + 3]};
 }

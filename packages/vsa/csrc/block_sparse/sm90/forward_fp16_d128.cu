@@ -1,5 +1,8 @@
-#include "forward.cuh"
+#include "forward_int8.cuh"
+#include "forward_wide.cuh"
 
 namespace attn::vsa {
 template void launch_forward<cutlass::half_t, 128>(const Target&, int, const ForwardParams&);
-}
+template void launch_int8<cutlass::half_t, 128>(const Target&, int, const Int8Params&);
+template void launch_wide<cutlass::half_t>(const Target&, int, const WideParams&);
+}  // namespace attn::vsa

@@ -12,14 +12,14 @@ struct HostSchedule {
   int items, lead_tiles, wide_items, tail_width, tail_start;
 };
 
-void describe_mainloop(Mainloop& mainloop, const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout,
-                       const Lists& lists, const OptionalTensor& block_lengths, double scale, int consumers,
-                       HostSchedule cut) {
-  mainloop.queries = layout.tiling(q.size(1));
-  mainloop.keys = layout.tiling(k.size(1), block_lengths);
-  layout.describe(mainloop.q, q, mainloop.queries);
-  layout.describe(mainloop.k, k, mainloop.keys);
-  layout.describe(mainloop.v, v, mainloop.keys);
+void describe_mainloop(Mainloop& mainloop, const Tensor& q, const Tensor& k, const Tensor& v, const Layout& of_queries,
+                       const Layout& of_keys, const Lists& lists, const OptionalTensor& block_lengths, double scale,
+                       int consumers, HostSchedule cut) {
+  mainloop.queries = of_queries.tiling(q.size(1));
+  mainloop.keys = of_keys.tiling(k.size(1), block_lengths);
+  of_queries.describe(mainloop.q, q, mainloop.queries);
+  of_keys.describe(mainloop.k, k, mainloop.keys);
+  of_keys.describe(mainloop.v, v, mainloop.keys);
   mainloop.lists = lists;
   const int lead_items_per_head = divide_up(cut.lead_tiles, consumers), rest = mainloop.queries.tiles - cut.lead_tiles;
   mainloop.schedule = {.items = cut.items,
@@ -43,11 +43,53 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, in
              OptionalTensor next_item, int blocks, int items, int lead_tiles, int wide_items, int tail_width,
              int tail_start) {
   const Target target(q);
+  const Layout layout(table, video, block_size);
   ForwardParams params{.results = results_of(out, lse, coarse, gate, fine)};
-  describe_mainloop(params.mainloop, q, k, v, Layout(table, video, block_size), lists_of(indices, counts, dense_blocks),
-                    block_lengths, scale, kForwardConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
+  describe_mainloop(params.mainloop, q, k, v, layout, layout, lists_of(indices, counts, dense_blocks), block_lengths,
+                    scale, kForwardConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
   params.mainloop.next_item = data<int>(next_item);
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_forward<T, kHeadDim>(target, blocks, params); });
+}
+
+// k holds pairs of INT8 channels. It and v lie in runs, even if a table describes the queries.
+void forward_int8(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
+                  OptionalTensor block_lengths, Tensor indices, OptionalTensor counts, int dense_blocks, double scale,
+                  Tensor key_scales, Tensor factors, OptionalTensor order, Tensor out, OptionalTensor lse,
+                  OptionalTensor coarse, OptionalTensor gate, OptionalTensor next_item, int blocks, int items,
+                  int lead_tiles, int wide_items, int tail_width, int tail_start) {
+  const Target target(q);
+  Int8Params params{
+      {.results = results_of(out, lse, coarse, gate, {})}, by_token(q), by_block(order), by_block(factors)};
+  describe_mainloop(params.mainloop, q, k, v, Layout(table, video, block_size), Layout({}, {}, block_size),
+                    lists_of(indices, counts, dense_blocks), block_lengths, scale, kForwardConsumers,
+                    {items, lead_tiles, wide_items, tail_width, tail_start});
+  params.mainloop.next_item = data<int>(next_item);
+  params.mainloop.key_scales = by_block(key_scales);
+  with_types_of(q, [&]<class T, int kHeadDim>() { launch_int8<T, kHeadDim>(target, blocks, params); });
+}
+
+void forward_wide(Tensor q, Tensor k, Tensor v, int block_size, OptionalTensor block_lengths, Tensor indices,
+                  OptionalTensor counts, double scale, Tensor out, OptionalTensor lse, OptionalTensor next_item,
+                  int blocks) {
+  const Target target(q);
+  const int q_tiles = divide_up(q.size(1), kWideTile);
+  WideParams params{.lists = lists_of(indices, counts, 0),
+                    .results = results_of(out, lse, {}, {}, {}),
+                    .block_lengths = data<int>(block_lengths),
+                    .next_item = data<int>(next_item),
+                    .items = int(q.size(0) * q.size(2) * q_tiles),
+                    .queries = int(q.size(1)),
+                    .keys = int(k.size(1)),
+                    .key_blocks = divide_up(k.size(1), block_size),
+                    .tile_shift = std::countr_zero(unsigned(block_size / kWideTile)),
+                    .heads = int(q.size(2)),
+                    .heads_per_kv_head = int(q.size(2) / k.size(2)),
+                    .q_tiles = q_tiles,
+                    .scale_log2 = float(scale * std::numbers::log2e)};
+  for (auto [tensor, x] : {std::pair{&params.q, &q}, {&params.k, &k}, {&params.v, &v}}) {
+    tensor->maps[0] = map_of_runs(*x, planes_of(*tensor, *x), kWideTile, kWideTile);
+  }
+  with_types_of(q, [&]<class T, int>() { launch_wide<T>(target, std::min(blocks, params.items), params); });
 }
 
 void query_gradient(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
@@ -60,8 +102,8 @@ void query_gradient(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video vi
   QueryGradientParams params{.statistics = data<Statistics>(statistics),
                              .grad_q = {by_token(grad_q), by_block(grad_q_blocks)},
                              .scale = float(scale)};
-  describe_mainloop(params.mainloop, q, k, v, layout, lists_of(indices, counts, dense_blocks), block_lengths, scale,
-                    kQueryGradientConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
+  describe_mainloop(params.mainloop, q, k, v, layout, layout, lists_of(indices, counts, dense_blocks), block_lengths,
+                    scale, kQueryGradientConsumers, {items, lead_tiles, wide_items, tail_width, tail_start});
   layout.describe(params.grad_out, grad_out, params.mainloop.queries);
   params.mainloop.next_item = data<int>(next_item);
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_query_gradient<T, kHeadDim>(target, blocks, params); });
@@ -129,6 +171,8 @@ void backward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, i
 }  // namespace attn::vsa
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, attn::vsa::forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward_int8, attn::vsa::forward_int8);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward_wide, attn::vsa::forward_wide);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward, attn::vsa::backward);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward_workspace, attn::vsa::backward_workspace);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(query_gradient, attn::vsa::query_gradient);

@@ -27,13 +27,36 @@
 
 namespace attn::vsa {
 
+template <int kHeadDim, bool kInt8 = false>
+struct MainloopMemory {
+  static constexpr bool kHasInt8Keys = kInt8;
+
+  Tile<kInt8 ? kPanel : kHeadDim> k[kStages<kKeys>];
+  Tile<kHeadDim> v[kStages<kValues>];
+  Pipeline pipeline;
+  SchedulerState scheduler;
+  float4 key_scales[kInt8 ? kPlaces : 1];  // by place, so a scale outlives its stage
+
+  template <Operand kOperand>
+  __device__ auto& stage(LoadInfo info) {
+    if constexpr (kOperand == kKeys) {
+      return k[info.stage(kKeys)];
+    } else {
+      return v[info.stage(kValues)];
+    }
+  }
+};
+static_assert(sizeof(MainloopMemory<128>) <= 227 * 1024, "a Hopper block has 227 KiB of shared memory");
+
 // The thread that issues TMA for one operand's stages.
-template <Operand kOperand, int kHeadDim, int kConsumers>
+template <Operand kOperand, class Stages, int kConsumers>
 class Producer {
+  static constexpr bool kHasScales = kOperand == kKeys && Stages::kHasInt8Keys;
+
  public:
   // `resident` is what these stages carry for a query tile, if anything.
-  __device__ Producer(Pipeline& pipeline, Tile<kHeadDim>* stages, const TileMaps& streamed, const TileMaps* resident)
-      : pipeline_(pipeline), stages_(stages), streamed_(streamed), resident_(resident) {}
+  __device__ Producer(const Mainloop& mainloop, Stages& shared, const TileMaps* resident)
+      : mainloop_(mainloop), shared_(shared), pipeline_(shared.pipeline), resident_(resident) {}
 
   __device__ void run() {
     for (uint32_t number = 0;; ++number) {
@@ -41,7 +64,7 @@ class Producer {
       const uint32_t kind = info_of(batch.loads[0]).content();
       if (kind == kStop) return;
       if (kind != kQuery) {
-        load_all(batch, streamed_, batch.item.kv_head);
+        load_all(batch, kOperand == kKeys ? mainloop_.k : mainloop_.v, batch.item.kv_head);
       } else if (resident_) {
         load_all(batch, *resident_, batch.item.head);
       } else {
@@ -67,11 +90,17 @@ class Producer {
 
   __device__ void load_all(const Batch& batch, const TileMaps& tensor, int head) {
     const int plane = tensor.plane(batch.item.batch, head);
+    const float* scales = kHasScales ? mainloop_.key_scales.row<const float>(batch.item.batch, head, 0) : nullptr;
     for_each(batch, [&](LoadInfo info, const Place& place) {
       claim(info, info.absent());
       Barrier& loaded = pipeline_.loaded(kOperand, info);
-      loaded.arrive_expecting(Tile<kHeadDim>::bytes(info));
-      stages_[info.stage(kOperand)].load(tensor, place, plane, loaded);
+      auto& stage = shared_.template stage<kOperand>(info);
+      loaded.arrive_expecting(stage.bytes(info) + kHasScales * sizeof(float4));
+      stage.load(tensor, place, plane, loaded);
+      if constexpr (kHasScales) {
+        cute::SM90_BULK_COPY_G2S::copy(scales + uint32_t(place.y) / kTile * 4, loaded.handle(),
+                                       shared_.key_scales + info.place(), sizeof(float4));
+      }
     });
   }
 
@@ -82,25 +111,17 @@ class Producer {
     free.arrive_if(absent, absent * kConsumerThreads);
   }
 
+  const Mainloop& mainloop_;
+  Stages& shared_;
   Pipeline& pipeline_;
-  Tile<kHeadDim>* stages_;
-  const TileMaps& streamed_;
   const TileMaps* resident_;
 };
 
-template <int kHeadDim>
-struct MainloopMemory {
-  Tile<kHeadDim> k[kStages<kKeys>], v[kStages<kValues>];
-  Pipeline pipeline;
-  SchedulerState scheduler;
-};
-static_assert(sizeof(MainloopMemory<128>) <= 227 * 1024, "a Hopper block has 227 KiB of shared memory");
-
 // A consumer warpgroup's end of the pipeline.
-template <int kHeadDim>
+template <class Stages>
 class Consumer {
  public:
-  __device__ Consumer(const Mainloop& mainloop, MainloopMemory<kHeadDim>& shared, int number)
+  __device__ Consumer(const Mainloop& mainloop, Stages& shared, int number)
       : mainloop_(mainloop), shared_(shared), number_(number) {}
 
   // For each query tile: `kernel.begin`, then `kernel.attend` on each loaded key tile, then `kernel.epilogue`.
@@ -143,8 +164,14 @@ class Consumer {
 
   __device__ LoadInfo read_info() { return {{uniform((cursor_++)->bits)}}; }
 
-  __device__ const Tile<kHeadDim>& stage(Operand operand, LoadInfo info) const {
-    return (operand == kKeys ? shared_.k : shared_.v)[info.stage(operand)];
+  template <Operand kOperand>
+  __device__ const auto& stage(LoadInfo info) const {
+    return shared_.template stage<kOperand>(info);
+  }
+
+  // The lane that reads it is the one that releases the stage.
+  __device__ float key_scale(LoadInfo info) const {
+    return uniform(lane_id() == 0 ? shared_.key_scales[info.place()].x : 0);
   }
 
   __device__ void wait(Operand operand, LoadInfo info) {
@@ -163,12 +190,13 @@ class Consumer {
   }
 
   // Moves a query tile from its stage to registers.
-  __device__ void take(Operand operand, LoadInfo info, uint32_t (&words)[kHeadDim / 4]) {
-    wait(operand, info);
-    stage(operand, info).read(info, words);
+  template <Operand kOperand, int kWords>
+  __device__ void take(LoadInfo info, uint32_t (&words)[kWords]) {
+    wait(kOperand, info);
+    stage<kOperand>(info).read(info, words);
     // Without this fence the arrival can overtake the reads, and TMA then overwrites the stage too early.
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    shared_.pipeline.free(operand, info).arrive();
+    shared_.pipeline.free(kOperand, info).arrive();
   }
 
   // Bit `wgmma::column_of(i)` says whether this thread's accumulator element i belongs to a valid key.
@@ -185,33 +213,39 @@ class Consumer {
   }
 
   const Mainloop& mainloop_;
-  MainloopMemory<kHeadDim>& shared_;
+  Stages& shared_;
   int number_;
   uint32_t batch_ = 0;
   const LoadInfo* cursor_;
 };
 
-template <class Kernel, int kHeadDim, class Params>
-__device__ void run_mainloop(const Params& p, const TileMaps* grad_out) {
+// `q` and `grad_out` are null unless the consumers take them from the stages.
+template <class Kernel, class Params>
+__device__ void run_mainloop(const Params& p, const TileMaps* q, const TileMaps* grad_out) {
+  using Stages = typename Kernel::Stages;
   constexpr int kConsumers = Kernel::kConsumers;
   extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<MainloopMemory<kHeadDim>*>(memory);
+  auto& shared = *reinterpret_cast<Stages*>(memory);
   const Mainloop& mainloop = p.mainloop;
   const int warp = uniform(threadIdx.x / 32), helper = warp - 4 * kConsumers;
 
   // Prefetch the TMA descriptors, and initialise the barriers.
-  if (helper == 3 && lane_id() < 3) {
-    const TileMaps& tensor = lane_id() == 0 ? mainloop.q : lane_id() == 1 ? mainloop.k : mainloop.v;
+  if (helper == 3 && lane_id() < (q ? 3 : 2)) {
+    const TileMaps& tensor = lane_id() == 0 ? mainloop.k : lane_id() == 1 ? mainloop.v : mainloop.q;
     cute::prefetch_tma_descriptor(&tensor.maps[size_class(kTile)]);
   }
   shared.pipeline.init(kConsumers);
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   __syncthreads();
 
+  // All that could overlap the stream's previous kernel.
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+
   // Specialise the warps. The producers give their registers to the consumers.
   if (helper < 0) {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kRegisters>();
-    Consumer<kHeadDim> consumer(mainloop, shared, warp / 4);
+    Consumer<Stages> consumer(mainloop, shared, warp / 4);
     Kernel kernel(p, consumer);
     consumer.run(kernel);
   } else {
@@ -219,9 +253,9 @@ __device__ void run_mainloop(const Params& p, const TileMaps* grad_out) {
     if (helper == 0) {
       TileScheduler<kConsumers>(mainloop, shared.pipeline, shared.scheduler).run();
     } else if (helper == 1 && cute::elect_one_sync()) {
-      Producer<kKeys, kHeadDim, kConsumers>(shared.pipeline, shared.k, mainloop.k, &mainloop.q).run();
+      Producer<kKeys, Stages, kConsumers>(mainloop, shared, q).run();
     } else if (helper == 2 && cute::elect_one_sync()) {
-      Producer<kValues, kHeadDim, kConsumers>(shared.pipeline, shared.v, mainloop.v, grad_out).run();
+      Producer<kValues, Stages, kConsumers>(mainloop, shared, grad_out).run();
     }
   }
 }

@@ -31,12 +31,34 @@ struct Mainloop {
   Schedule schedule;
   int* next_item;  // a zeroed counter that deals items to idle CTAs; null: round robin
   cutlass::FastDivmod heads, heads_per_kv_head, q_tiles;
-  float scale_log2;  // softmax scale times log2(e)
+  float scale_log2;    // softmax scale times log2(e)
+  Strided key_scales;  // of INT8 keys: four floats for each tile, of which the first counts
 };
 
 struct ForwardParams {
   Mainloop mainloop;
   Results results;
+};
+
+struct Int8Params : ForwardParams {
+  Strided q;
+  Strided order;    // optional: the token that stands in each token's place, in q and in the results. Negative: none
+  Strided factors;  // fp32, a row for each KV head: they multiply q's channels before it is quantised
+};
+
+// Rows of a query or key tile in the kernel for large blocks.
+inline constexpr int kWideTile = 128;
+
+struct WideParams {
+  TileMaps q, k, v;
+  Lists lists;
+  Results results;
+  const int* block_lengths;
+  int* next_item;
+  int items, queries, keys, key_blocks;
+  int tile_shift;  // log2 of the tiles in a block
+  cutlass::FastDivmod heads, heads_per_kv_head, q_tiles;
+  float scale_log2;
 };
 
 struct QueryGradientParams {
@@ -76,6 +98,10 @@ template <class T, int kHeadDim>
 void launch_backward(const Target& target, int blocks, int flat_heads, const BackwardParams& params);
 template <class T, int kHeadDim>
 void launch_forward(const Target& target, int blocks, const ForwardParams& params);
+template <class T, int kHeadDim>
+void launch_int8(const Target& target, int blocks, const Int8Params& params);
+template <class T>
+void launch_wide(const Target& target, int blocks, const WideParams& params);
 template <class T, int kHeadDim>
 void launch_query_gradient(const Target& target, int blocks, const QueryGradientParams& params);
 template <class T, int kHeadDim>

@@ -66,4 +66,17 @@ struct alignas(1024) Tile {
   __device__ uint64_t descriptor() const { return wgmma::descriptor(cute::cast_smem_ptr_to_uint(this), kPanelBytes); }
 };
 
+// Issues sum += factors times the tile.
+template <class T, int kHeadDim, int kWords>
+__device__ void accumulate(float (&sum)[kHeadDim / 2], uint32_t (&factors)[kWords], const Tile<kHeadDim>& tile) {
+  wgmma::pin(factors);
+  wgmma::pin(sum);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kWords / 4; ++step) {
+    wgmma::mma_rs<T, wgmma::Major::MN>(sum, factors + 4 * step, tile.rows(step), true);
+  }
+  cute::warpgroup_commit_batch();
+}
+
 }  // namespace attn::vsa

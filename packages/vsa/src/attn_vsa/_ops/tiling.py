@@ -101,3 +101,9 @@ class Blocks(NamedTuple):
             return self, None
         tiling = Tiling.of(self.grid, self.tile, device, self.prefix)
         return Blocks(self.size, tiling.block_lengths, tiling.block_lengths, self.prefix_blocks), tiling
+
+    def key_order(self, device: torch.device) -> Tensor:
+        """For a video: int32, the token in each place of the padded runs, or -1."""
+        slots = Tiling.of(self.grid, self.tile, device, self.prefix).slots
+        order = slots.new_full((self.counts()[1] * self.size,), -1, dtype=torch.int32)
+        return order.scatter_(0, slots, torch.arange(len(slots), dtype=torch.int32, device=device))

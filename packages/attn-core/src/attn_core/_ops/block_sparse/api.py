@@ -17,7 +17,7 @@ def _plan(*arguments: Any) -> tuple[Callable[..., Any], tuple[Any, ...] | None]:
     args = BlockSparseArgs.checked(*arguments[:-1])
     forward = resolve(args, arguments[-1])
     is_ready = all(x is None or (x.dtype == torch.int32 and x.stride(-1) == 1) for x in arguments[3:6])
-    options = (args.block_size, args.scale, args.with_lse, args.deterministic)
+    options = (args.block_size, args.scale, args.with_lse, args.deterministic, args.int8)
     return (
         forward if args.indices.numel() and args.k.numel() else reference.forward,
         options if is_ready and not checks.checks_contents() else None,
@@ -37,6 +37,7 @@ def block_sparse_attention(
     scale: float | None = ...,
     return_lse: Literal[False] = ...,
     deterministic: bool = ...,
+    int8: bool = ...,
     backend: str | None = ...,
 ) -> Tensor: ...
 @overload
@@ -52,6 +53,7 @@ def block_sparse_attention(
     scale: float | None = ...,
     return_lse: Literal[True],
     deterministic: bool = ...,
+    int8: bool = ...,
     backend: str | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
 def block_sparse_attention(
@@ -66,6 +68,7 @@ def block_sparse_attention(
     scale: float | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    int8: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention in which each block of queries sees only the key blocks that it lists, under one softmax.
@@ -83,15 +86,17 @@ def block_sparse_attention(
         scale: multiplies the scores; by default D ** -0.5.
         return_lse: also return the natural log of each softmax's denominator, fp32 [B, Sq, H], without gradient.
         deterministic: use only a backend whose results and gradients have the same bits in every run.
+        int8: for inference, compute the scores from q and k rounded to 8 bits. On Hopper that is faster at D = 128,
+            and the output is typically off by 1%. The reference does not round.
         backend: the implementation to use; by default the best that accepts the call.
 
     Returns:
         [B, Sq, H, D] in q's dtype. A query that sees nothing gives 0, with an lse of -inf.
     """
     tensors = (*checks.autocast_qkv(q, k, v), indices, counts, block_lengths)
-    forward, options = planned(_plan, tensors, (block_size, scale, return_lse, deterministic, backend))
+    forward, options = planned(_plan, tensors, (block_size, scale, return_lse, deterministic, int8, backend))
     if options is None:
-        out, lse = forward(BlockSparseArgs.checked(*tensors, block_size, scale, return_lse, deterministic))
+        out, lse = forward(BlockSparseArgs.checked(*tensors, block_size, scale, return_lse, deterministic, int8))
     else:
         out, lse = forward(BlockSparseArgs(*tensors, *options))
     return (out, lse) if return_lse else out

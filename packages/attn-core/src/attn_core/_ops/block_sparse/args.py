@@ -63,6 +63,7 @@ class BlockSparseArgs(NamedTuple):
     scale: float
     with_lse: ResultFlag = False
     deterministic: bool = False
+    int8: bool = False
 
     @staticmethod
     def checked(
@@ -76,6 +77,7 @@ class BlockSparseArgs(NamedTuple):
         scale: float | None = None,
         return_lse: bool = False,
         deterministic: bool = False,
+        int8: bool = False,
     ) -> "BlockSparseArgs":
         """From the arguments of `block_sparse_attention`, and with its errors."""
         checks.check_qkv(q, k, v)
@@ -87,9 +89,16 @@ class BlockSparseArgs(NamedTuple):
         if checks.checks_contents():
             _check_contents(k, indices, counts, block_lengths, block_size)
         counts, lengths = (None if x is None else checks.as_int32(x) for x in (counts, block_lengths))
-        return BlockSparseArgs(
-            q, k, v, checks.as_int32(indices), counts, lengths, block_size, scale, return_lse, deterministic
+        args = BlockSparseArgs(
+            q, k, v, checks.as_int32(indices), counts, lengths, block_size, scale, return_lse, deterministic, int8
         )
+        args.check_int8()
+        return args
+
+    def check_int8(self) -> None:
+        checks.check_flag("int8", self.int8)
+        if self.int8 and self._is_recorded():
+            raise ValueError("int8 is True, and gradients are needed; it has none, so call it under torch.no_grad()")
 
     def _is_recorded(self) -> bool:
         return torch.is_grad_enabled() and (self.q.requires_grad or self.k.requires_grad or self.v.requires_grad)
@@ -99,6 +108,7 @@ class BlockSparseArgs(NamedTuple):
         features = {
             "gqa": self.q.shape[2] != self.k.shape[2],
             "lse": self.with_lse,
+            "int8": self.int8,
             "deterministic": self.deterministic
             or (torch.are_deterministic_algorithms_enabled() and self._is_recorded()),
         }

@@ -11,9 +11,12 @@ from attn_vsa._backends.cuda.sm90_scheduler import (
     FORWARD_CONSUMERS,
     QUERY_GRADIENT_CONSUMERS,
     TILE,
+    WIDE_TILE,
     one_pass_is_faster,
     schedule,
 )
+from attn_vsa._backends.layout import loadable
+from attn_vsa._backends.triton.int8 import Int8Keys
 
 # Beyond this many items an SM, they are dealt from a counter. That evens out uneven lists, and keeps
 # all SMs within one head, whose keys then stay in L2. Below it, zeroing the counter costs more.
@@ -62,6 +65,12 @@ def _work(q: Tensor, pattern: Pattern, consumers: int) -> tuple[object, ...]:
     return q.new_zeros(1, dtype=torch.int32) if is_dealt else None, *plan
 
 
+def _is_wide(q: Tensor, pattern: Pattern) -> bool:
+    """Whether Hopper's kernel for large blocks can take them."""
+    is_plain = pattern.table is None and not pattern.dense_blocks
+    return is_plain and q.shape[3] == 128 and device_facts(q.device).tensor_cores == "wgmma"
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -75,8 +84,31 @@ def attend(
     fine: Tensor | None = None,
 ) -> None:
     """Writes attention, plus `gate` times its block's row of `coarse`, to `out`; and attention alone to `fine`."""
+    if pattern.block_size >= WIDE_TILE and _is_wide(q, pattern) and coarse is None:
+        sms, items = device_facts(q.device).multiprocessors, len(q) * q.shape[2] * -(-q.shape[1] // WIDE_TILE)
+        counter = q.new_zeros(1, dtype=torch.int32) if items > _STATIC_WAVES * sms else None
+        image_of(q.device).forward_wide(q, k, v, *pattern[2:6], scale, out, lse, counter, sms)
+        return
     work = _work(q, pattern, FORWARD_CONSUMERS)
     image_of(q.device).forward(q, k, v, *pattern, scale, out, lse, coarse, gate, fine, *work)
+
+
+def attend_int8(
+    q: Tensor,
+    packed: Int8Keys,
+    pattern: Pattern,
+    scale: float,
+    order: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    coarse: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> None:
+    """As `attend`, on Hopper. A table describes only the queries."""
+    operands = q, packed.keys.view(q.dtype), loadable(packed.values)
+    scales = packed.scales, packed.moments.balance[:, :, None], None if order is None else order[None]
+    work = _work(q, pattern, FORWARD_CONSUMERS)
+    image_of(q.device).forward_int8(*operands, *pattern, scale, *scales, out, lse, coarse, gate, *work)
 
 
 def row_statistics(

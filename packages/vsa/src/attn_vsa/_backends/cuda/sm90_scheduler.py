@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-TILE = 64
+TILE, WIDE_TILE = 64, 128
 FORWARD_CONSUMERS, QUERY_GRADIENT_CONSUMERS = 3, 2
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from attn_core.plugin import custom_op
 from attn_vsa._backends.cuda import kernels, sm90_scheduler
 from attn_vsa._backends.layout import loadable
+from attn_vsa._backends.triton import int8
 from attn_vsa._ops import coarse, tiling
 from attn_vsa._ops.attend.args import AttendArgs
 from attn_vsa._ops.pool.args import PoolArgs
@@ -99,6 +100,10 @@ def _backward(args: AttendArgs, grad_out: Tensor, lse: Tensor, fine: Tensor) -> 
 def attend(args: AttendArgs) -> tuple[Tensor, Tensor, Tensor]:
     (out, lse, fine), gate = args.empty_results(), None if args.gate is None else loadable(args.gate)
     pattern = _pattern(args, _tiles(args.blocks, out.device))
+    if args.int8:
+        packed = int8.quantized(args.q, args.k, args.v, args.blocks.key_order(out.device), True)
+        kernels.attend_int8(loadable(args.q), packed, pattern, args.scale, None, out, lse, args.coarse, gate)
+        return out, lse, fine
     kernels.attend(
         loadable(args.q),
         loadable(args.k),

@@ -37,3 +37,37 @@ def query_gradient(q: torch.Tensor, block_size: int) -> Config:
 
 def key_value_gradients(q: torch.Tensor, block_size: int) -> Config:
     return _config(q, block_size, rows=16 if _cramped(q) else 32, keys=64)
+
+
+def pooled_dtype(x: torch.Tensor) -> torch.dtype:
+    """Of pooled blocks and of features, for which fp16's range is too small. The interpreter lacks bf16."""
+    return torch.bfloat16 if x.is_cuda else torch.float32
+
+
+def int8_forward(q: torch.Tensor, block_size: int) -> Config:
+    return forward(q, block_size) | {"KEYS": 64}
+
+
+def pack(k: torch.Tensor, pools: bool) -> Config:
+    return {"DIM": k.shape[3], "RUN": 8 if pools else 1, "num_warps": 8 if pools else 4, "num_stages": 2}
+
+
+def halve(tokens: int) -> Config:
+    """For nodes of so many tokens. There are few of the large ones."""
+    return {"CHUNK": 2048, "num_warps": 16} if tokens > 2048 else {"CHUNK": 256, "num_warps": 4}
+
+
+def score(q: torch.Tensor) -> Config:
+    return {"DIM": q.shape[3], "KEYS": 64, "num_warps": 4, "num_stages": 2}
+
+
+def add_skipped(q: torch.Tensor) -> Config:
+    return {"DIM": q.shape[3], "KEYS": 32 if _cramped(q) else 64, "num_warps": 4, "num_stages": 2}
+
+
+def attend_each_block() -> Config:
+    return {"RUN": 16, "num_warps": 4, "num_stages": 3}
+
+
+def mix_levels() -> Config:
+    return {"num_warps": 4, "num_stages": 2}

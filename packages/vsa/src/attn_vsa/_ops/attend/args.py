@@ -32,6 +32,8 @@ class AttendArgs(NamedTuple):
     deterministic: bool = False
     fine_backend: str | None = None
     """The backend of `block_sparse_attention` that the reference calls."""
+    int8: bool = False
+    """Only for a video, and without gradients."""
 
     def describe(self) -> Description:
         dims = {"head_dim": self.q.shape[3], "block_size": self.blocks.size}

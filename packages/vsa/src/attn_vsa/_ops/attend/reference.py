@@ -22,6 +22,7 @@ def _fine(args: AttendArgs) -> torch.Tensor:
         block_lengths=blocks.k_lengths,
         scale=args.scale,
         deterministic=args.deterministic,
+        int8=args.int8,
         backend=args.fine_backend,
     )
     every = torch.arange(k_blocks, dtype=torch.int32, device=q.device).expand(q.shape[0], q.shape[2], q_blocks, -1)

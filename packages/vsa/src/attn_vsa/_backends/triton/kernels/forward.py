@@ -8,11 +8,14 @@ import triton.language as tl
 
 from attn_core.plugin.triton import Float, Int, Ptr
 from attn_vsa._backends.triton.kernels.tiles import (
+    LN_2,
+    NO_TOP,
     flat_rows,
     kernel,
     list_length,
     load_tile,
     locate,
+    softmax_step,
     store_tile,
     valid_keys,
 )
@@ -64,7 +67,7 @@ def forward(
     count = list_length(counts + batch * count_b + head * count_h + q_block * count_n, has_counts, width)
     q_tile = load_tile(q + batch * q_b + head * q_h, q_s, first, queries - first, ROWS, DIM)
 
-    top = tl.full([ROWS], -3e38, tl.float32)  # finite, so that a step without valid keys adds 0, not NaN
+    top = tl.full([ROWS], NO_TOP, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     result = tl.zeros([ROWS, DIM], tl.float32)
     STEPS: tl.constexpr = BLOCK // KEYS
@@ -74,14 +77,11 @@ def forward(
         scores = tl.dot(q_tile, load_tile(k, k_s, start, valid, KEYS, DIM).T)
         if valid < KEYS:
             scores = tl.where(tl.arange(0, KEYS)[None, :] < valid, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale_log2)
-        weights = tl.exp2(scores * scale_log2 - new_top[:, None])
-        factor = tl.exp2(top - new_top)
-        top = new_top
+        weights, top, factor = softmax_step(scores, scale_log2, top)
         total = total * factor + tl.sum(weights, 1)
         v_tile = load_tile(v, v_s, start, valid, KEYS, DIM)
         result = tl.dot(weights.to(v_tile.dtype), v_tile, result * factor[:, None])
 
     rows, inside = flat_rows(batch, head, first, queries, heads, ROWS), tl.arange(0, ROWS) < queries - first
     store_tile(out, rows, inside, result / tl.where(total == 0, 1.0, total)[:, None], DIM)
-    tl.store(lse + rows, (top + tl.log2(total)) * 0.6931471805599453, inside)
+    tl.store(lse + rows, (top + tl.log2(total)) * LN_2, inside)

@@ -27,8 +27,17 @@ UNSPECIALISED = (
     "keys",
     "heads",
     "kv_heads",
+    "order",
+    "order_h",
+    "blocks",
+    "text_blocks",
+    "nodes",
 )
 kernel = specialised_but_for(UNSPECIALISED)
+
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+NO_TOP = tl.constexpr(-3e38)
+"""A row's maximum before it has seen a key. It is finite, so that a step without valid keys adds 0, not NaN."""
 
 
 @triton.jit
@@ -43,8 +52,40 @@ def locate(length: Int, heads: Int, TILE: tl.constexpr) -> tuple[Int, Int, Int]:
 def load_tile(head: Ptr, token_stride: Int, first: Int, valid: Int, TILE: tl.constexpr, DIM: tl.constexpr) -> Float:
     """Rows from `valid` on are zeros, and are not read."""
     rows = tl.arange(0, TILE)[:, None]
-    start = head + first.to(tl.int64) * token_stride
+    start = head + tl.cast(first, tl.int64) * token_stride
     return tl.load(start + (rows * token_stride + tl.arange(0, DIM)[None, :]), rows < valid, 0.0)
+
+
+@triton.jit
+def load_tokens(order: Ptr, first: Int, slots: Int, length: Int, TILE: tl.constexpr) -> Int:
+    """From a list of `slots` tokens. Those that a sequence of this length lacks become -1."""
+    at = first + tl.arange(0, TILE)
+    tokens = tl.load(order + at, at < slots, -1)
+    return tl.where(tokens < length, tokens, -1)
+
+
+@triton.jit
+def gather(head: Ptr, token_stride: Int, tokens: Int, DIM: tl.constexpr) -> Float:
+    """A negative token gives zeros."""
+    return tl.load(head + tokens.to(tl.int64)[:, None] * token_stride + tl.arange(0, DIM), tokens[:, None] >= 0, 0.0)
+
+
+@triton.jit
+def scatter(head: Ptr, token_stride: Int, tokens: Int, rows: Float, DIM: tl.constexpr) -> None:
+    addresses = head + tokens.to(tl.int64)[:, None] * token_stride + tl.arange(0, DIM)
+    tl.store(addresses, rows.to(head.dtype.element_ty), tokens[:, None] >= 0)
+
+
+@triton.jit
+def softmax_step(scores: Float, scale_log2: Float, top: Float) -> tuple[Float, Float, Float]:
+    """The weights, the rows' new maxima in base 2, and the factor for their earlier sums. Scales are positive."""
+    scales = tl.full(top.shape, 1.0, tl.float32) * scale_log2  # of which there may be one for each row
+    new_top = tl.maximum(top, tl.max(scores, 1) * scales)
+    return (
+        tl.exp2(scores * scales[:, None] - new_top[:, None]),
+        new_top,
+        tl.exp2(top - new_top),
+    )
 
 
 @triton.jit

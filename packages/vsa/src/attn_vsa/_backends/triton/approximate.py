@@ -1,0 +1,141 @@
+"""The steps of `approximate_attention` in Triton. Other backends replace only the attention kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_core import BlockSparseArgs
+from attn_core.plugin import custom_op
+from attn_vsa._backends.layout import loadable
+from attn_vsa._backends.triton import block_sparse, int8, tuning
+from attn_vsa._backends.triton.arguments import grid
+from attn_vsa._ops.approximate import pipeline
+from attn_vsa._ops.approximate.args import BLOCK, LEVELS, ApproximateArgs, Results
+from attn_vsa._ops.approximate.steps import CHANNEL_GROUPS, ROWS, Grouped, Pooled, Sample, Steps
+from attn_vsa._ops.approximate.tokens import block_lengths
+
+_FEATURES = 32
+
+
+class Packed(NamedTuple):
+    int8: int8.Int8Keys
+    pooled: Pooled
+
+
+Exact = Callable[[Grouped, Packed, Tensor, Tensor, Tensor], Tensor]
+"""From the lists and their counts. It writes the output, and returns the lse."""
+
+
+def _heads(x: Tensor) -> tuple[Tensor, int, int]:
+    """Of one sample."""
+    return x, x.stride(1), x.stride(2)
+
+
+def _order(order: Tensor) -> tuple[Tensor, int]:
+    return order, order.stride(0)
+
+
+def sort(tensors: list[Tensor]) -> Tensor:
+    from attn_vsa._backends.triton.kernels import sorting
+
+    first, counts = tensors[0], [x.shape[2] for x in tensors]
+    (_, tokens, _, dim), heads = first.shape, sum(counts)
+    features = first.new_empty(heads, tokens, _FEATURES, dtype=tuning.pooled_dtype(first))
+    for x, own in zip(tensors, features.split(counts), strict=True):
+        bases = features.new_empty(len(own), _FEATURES + 1, dim)
+        sorting.find_basis[(len(own),)](*_heads(x), bases, tokens, dim, _FEATURES)
+        sorting.project[grid(x, 128)](*_heads(x), bases, own, tokens, len(own), dim, _FEATURES)
+
+    order = torch.arange(tokens, dtype=torch.int32, device=first.device).repeat(heads, 1)
+    halved, codes = torch.empty_like(order), torch.empty_like(order, dtype=torch.int8)
+    for level in range(((tokens - 1) // BLOCK).bit_length()):
+        config = tuning.halve(tokens >> level)
+        sorting.halve[(heads << level,)](features, order, halved, codes, tokens, 1 << level, _FEATURES, **config)
+        order, halved = halved, order
+    return order
+
+
+def pack(grouped: Grouped, with_values: bool) -> Packed:
+    pooling = grouped.text_blocks, grouped.scale
+    return Packed._make(int8.pack(grouped.k, grouped.v, grouped.key_order, grouped.moments, with_values, pooling))
+
+
+def score(grouped: Grouped, packed: Packed) -> Tensor:
+    from attn_vsa._backends.triton.kernels import pooled as kernels
+
+    (_, tokens, heads, _), pooled, (kv_heads, blocks) = grouped.q.shape, packed.pooled, packed.pooled.bias.shape
+    scores = pooled.bias.new_empty(heads, -(-tokens // BLOCK), blocks)
+    tensors = (*_heads(grouped.q), *_order(grouped.query_order), pooled.keys, pooled.bias, scores)
+    kernels.score[grid(grouped.q, BLOCK)](
+        *tensors, tokens, blocks, grouped.text_blocks, heads, kv_heads, grouped.scale, **tuning.score(grouped.q)
+    )
+    return scores
+
+
+def measure(grouped: Grouped, packed: Packed, scores: Tensor, thresholds: Tensor, sample: Sample) -> Tensor:
+    from attn_vsa._backends.triton.kernels import sampling
+
+    (_, tokens, heads, dim), (keys, pooled), (kv_heads, blocks) = grouped.q.shape, packed, packed.pooled.bias.shape
+    channels, config = dim // CHANNEL_GROUPS, tuning.attend_each_block()
+    outputs = grouped.v.new_empty(heads, ROWS, blocks, channels)
+    logits, moves, errors = (scores.new_empty(heads, ROWS, width) for width in (2 * blocks, channels, LEVELS))
+    sampling.attend_each_block[(heads * CHANNEL_GROUPS * -(-blocks // config["RUN"]),)](
+        *(*_heads(grouped.q), *_heads(grouped.v), sample.tokens, *_order(grouped.key_order)),
+        *(
+            keys.keys,
+            keys.scales,
+            keys.moments.balance,
+            pooled.keys,
+            pooled.bias,
+            pooled.covariance,
+            keys.moments.q_mean,
+        ),
+        *(outputs, logits, moves, grouped.k.shape[1], blocks, heads, kv_heads, grouped.scale, dim, ROWS, channels),
+        **config,
+    )
+    sampling.mix_levels[(heads * ROWS,)](
+        *(outputs, logits, moves, pooled.values, scores, thresholds, sample.blocks, sample.exact, errors),
+        *(tokens, blocks, heads, kv_heads, dim, ROWS, channels, LEVELS),
+        **tuning.mix_levels(),
+    )
+    return errors
+
+
+def attend(exact: Exact, grouped: Grouped, packed: Packed, scores: Tensor, thresholds: Tensor, out: Tensor) -> None:
+    from attn_vsa._backends.triton.kernels import pooled as kernels
+
+    (_, tokens, heads, _), (kv_heads, blocks), q = grouped.q.shape, packed.pooled.bias.shape, grouped.q
+    lists, counts = (scores.new_empty(1, *shape, dtype=torch.int32) for shape in (scores.shape, scores.shape[:2]))
+    kernels.list_blocks[grid(q, BLOCK)](scores, thresholds, lists, counts, tokens, blocks, 512)
+    lse = exact(grouped, packed, lists, counts, out)
+    kernels.add_skipped[grid(q, BLOCK)](
+        *(*_heads(q), *_heads(out), lse, *_order(grouped.query_order), *packed.pooled, grouped.moments.q_mean),
+        *(scores, thresholds, tokens, blocks, heads, kv_heads, grouped.scale, torch.finfo(out.dtype).max),
+        **tuning.add_skipped(q),
+    )
+
+
+def exact_in_int8(
+    launch: int8.Forward, grouped: Grouped, packed: Packed, lists: Tensor, counts: Tensor, out: Tensor
+) -> Tensor:
+    q, keys, lse = grouped.q, packed.int8, out.new_empty(out.shape[:3], dtype=torch.float32)
+    args = BlockSparseArgs(
+        q, keys.keys, keys.values, lists, counts, block_lengths(grouped.key_order), BLOCK, grouped.scale
+    )
+    launch(args, keys, grouped.query_order, out, lse)
+    return lse
+
+
+STEPS = Steps(sort, pack, score, measure, partial(attend, partial(exact_in_int8, int8.forward)), block_sparse.forward)
+
+
+def run(steps: Steps[Packed], args: ApproximateArgs) -> Results:
+    return pipeline.approximate(steps, args._replace(q=loadable(args.q), k=loadable(args.k), v=loadable(args.v)))
+
+
+@custom_op("attn_vsa::triton_approximate")
+def forward(args: ApproximateArgs) -> Results:
+    return run(STEPS, args)

@@ -1,0 +1,119 @@
+"""Sorts tokens into blocks of similar ones: halves them along their main direction, a level of the tree at a time.
+
+That is done on WIDTH features, which span the directions in which a head's tokens vary most.
+"""
+
+import triton
+import triton.language as tl
+
+from attn_core.plugin.triton import Float, Int, Ptr
+from attn_vsa._backends.triton.kernels.tiles import (
+    gather,
+    kernel,
+    load_tile,
+    scatter,
+)
+
+
+@triton.jit
+def _orthonormal(basis: Float, WIDTH: tl.constexpr) -> Float:
+    """Gram-Schmidt over the rows."""
+    numbers = tl.arange(0, WIDTH)[:, None]
+    basis /= tl.max(tl.abs(basis), 1)[:, None] + 1e-30
+    for number in range(WIDTH):
+        row = tl.sum(tl.where(numbers == number, basis, 0.0), 0)
+        row *= tl.rsqrt(tl.sum(row * row, 0) + 1e-12)
+        rest = basis - tl.sum(basis * row, 1)[:, None] * row
+        basis = tl.where(numbers < number, basis, tl.where(numbers == number, row, rest))
+    return basis
+
+
+@triton.jit
+def _spread_tokens(part: Int, parts: Int, count: Int, ROWS: tl.constexpr) -> Int:
+    """One of some interleaved parts of an even sample of `count`."""
+    return ((tl.arange(0, ROWS) * parts + part).to(tl.int64) * count // (ROWS * parts)).to(tl.int32)
+
+
+@kernel
+def find_basis(x: Ptr, x_s: Int, x_h: Int, bases: Ptr, keys: Int, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    """One step of subspace iteration on a sample, from WIDTH of its tokens. The last row of a head's result is its mean."""
+    head, PARTS = tl.program_id(0).to(tl.int64), 8
+    x += head * x_h
+    mean = tl.sum(gather(x, x_s, _spread_tokens(0, 1, keys, 64), DIM).to(tl.float32), 0) / 64
+    start = gather(x, x_s, _spread_tokens(1, 3, keys, WIDTH), DIM).to(tl.float32) - mean
+    start = (start / (tl.max(tl.abs(start), 1)[:, None] + 1e-30)).to(bases.dtype.element_ty)
+    basis = tl.zeros([WIDTH, DIM], tl.float32)
+    for part in range(PARTS):
+        rows = (gather(x, x_s, _spread_tokens(part, PARTS, keys, 64), DIM).to(tl.float32) - mean).to(start.dtype)
+        basis = tl.dot(tl.dot(start, rows.T).to(start.dtype), rows, basis)
+    bases += head * (WIDTH + 1) * DIM + tl.arange(0, DIM)
+    tl.store(bases + tl.arange(0, WIDTH)[:, None] * DIM, _orthonormal(basis, WIDTH).to(start.dtype))
+    tl.store(bases + WIDTH * DIM, mean.to(start.dtype))
+
+
+@kernel
+def project(
+    x: Ptr, x_s: Int, x_h: Int, bases: Ptr, features: Ptr, keys: Int, heads: Int, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    head, first = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads * 128
+    bases += head * (WIDTH + 1) * DIM + tl.arange(0, DIM)
+    basis, mean = tl.load(bases + tl.arange(0, WIDTH)[:, None] * DIM), tl.load(bases + WIDTH * DIM).to(tl.float32)
+    rows = load_tile(x + head * x_h, x_s, first, keys - first, 128, DIM).to(tl.float32) - mean
+    tokens = first + tl.arange(0, 128)
+    found = tl.dot(rows.to(basis.dtype), basis.T)
+    scatter(features + head * keys * WIDTH, WIDTH, tl.where(tokens < keys, tokens, -1), found, WIDTH)
+
+
+@kernel
+def halve(
+    features: Ptr, order: Ptr, halved: Ptr, codes: Ptr, keys: Int, nodes: Int, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    """A program takes one node of a level, which is a run of whole blocks, from `order` to `halved`."""
+    head, node, blocks = (
+        (tl.program_id(0) // nodes).to(tl.int64),
+        (tl.program_id(0) % nodes).to(tl.int64),
+        tl.cdiv(keys, 64),
+    )
+    first = (node * blocks // nodes * 64).to(tl.int32)
+    count = tl.minimum(((node + 1) * blocks // nodes * 64).to(tl.int32), keys) - first
+    wanted = ((2 * node + 1) * blocks // (2 * nodes) * 64).to(tl.int32) - first
+    features += head * keys * WIDTH
+    order, halved, codes = order + head * keys + first, halved + head * keys + first, codes + head * keys + first
+
+    # The direction between the two halves of a sample, improved from that of its farthest token.
+    sample = gather(features, WIDTH, tl.load(order + _spread_tokens(0, 1, count, 128)), WIDTH).to(tl.float32)
+    mean = tl.sum(sample, 0) / 128
+    sample -= mean
+    signs = (tl.arange(0, 128) == tl.argmax(tl.sum(sample * sample, 1), 0)).to(tl.float32)
+    for _ in tl.static_range(5):
+        direction = tl.sum(sample * signs[:, None], 0)
+        along = tl.sum(sample * direction, 1)
+        signs = tl.where(along < 0, -1.0, 1.0)
+
+    # Count the tokens in 64 bins along it. The median lies within a standard deviation of the mean.
+    direction *= 20 * tl.rsqrt(tl.sum(along * along, 0) / 128 + 1e-30)
+    shift, histogram = 32 - tl.sum(mean * direction, 0), tl.zeros([64], tl.int32)
+    for start in range(0, count, CHUNK):
+        at = start + tl.arange(0, CHUNK)
+        rows = gather(features, WIDTH, tl.load(order + at, at < count, -1), WIDTH).to(tl.float32)
+        place = tl.sum(rows * direction, 1) + shift
+        code = tl.where((at < count) & (place < 63), tl.maximum(place, 0.0), 63.0).to(tl.int32)
+        tl.store(codes + at, code.to(tl.int8), at < count)
+        histogram += tl.histogram(code, 64)
+    is_below = tl.cumsum(histogram, 0) < wanted
+    middle, ties = tl.sum(is_below.to(tl.int32), 0), wanted - tl.sum(tl.where(is_below, histogram, 0), 0)
+    tl.debug_barrier()
+
+    # A stable partition. The first half also takes the first ties of the middle bin. One sum counts both kinds.
+    below, tied = 0, 0
+    for start in range(0, count, CHUNK):
+        at = start + tl.arange(0, CHUNK)
+        code, tokens = tl.load(codes + at, at < count, 64), tl.load(order + at, at < count)
+        kinds = tl.where(code < middle, 1, tl.where(code == middle, 1 << 16, 0))
+        before = tl.cumsum(kinds, 0) - kinds
+        tie_rank = tied + (before >> 16)
+        firsts = below + (before & 0xFFFF) + tl.minimum(tie_rank, ties)
+        is_first = (code < middle) | (code == middle) & (tie_rank < ties)
+        tl.store(halved + tl.where(is_first, firsts, wanted + at - firsts), tokens, at < count)
+        both = tl.sum(kinds, 0)
+        below, tied = below + (both & 0xFFFF), tied + (both >> 16)

@@ -1,0 +1,82 @@
+"""What an implementation of `approximate_attention` receives and returns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_core.plugin import Description
+
+BLOCK = 64
+LEVELS = 64
+"""The densities at which a head's error is measured."""
+
+
+class Approximation(NamedTuple):
+    """What a call of `approximate_attention` chose. A later call on similar tensors may take it as its `state`."""
+
+    density: Tensor
+    """fp32 [B, H]: the share of the video's pairs of blocks that were computed exactly. It is 1 for a dense head."""
+    error: Tensor
+    """fp32 [B, H]: the relative L2 error of the video's rows, estimated from a sample of them."""
+    query_order: Tensor
+    """int32 [B, H, video tokens]: each run of 64 is a block."""
+    key_order: Tensor
+    """int32 [B, Hkv, video tokens]."""
+    curves: Tensor
+    """fp32 [B, H, 64]: the estimated error at rising densities."""
+
+    @staticmethod
+    def shapes(q: Tensor, k: Tensor, tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        (batch, _, heads, _), floats, ints = q.shape, torch.float32, torch.int32
+        orders = [((batch, count, tokens), ints) for count in (heads, k.shape[2])]
+        return [((batch, heads), floats), ((batch, heads), floats), *orders, ((batch, heads, LEVELS), floats)]
+
+
+Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+class ApproximateArgs(NamedTuple):
+    """The results are the output and the fields of an `Approximation`, which are empty unless `with_state`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    max_error: float | None
+    """Exactly one of this and `density` is given."""
+    density: float | None
+    grid: Sequence[int] | None
+    prefix: int
+    suffix: int
+    prefix_lengths: Tensor | None
+    suffix_lengths: Tensor | None
+    scale: float
+    query_order: Tensor | None = None
+    """This and the next two are those of a carried state."""
+    key_order: Tensor | None = None
+    curves: Tensor | None = None
+    with_state: bool = False
+
+    @property
+    def video_tokens(self) -> int:
+        return self.q.shape[1] - self.prefix - self.suffix
+
+    def video(self, x: Tensor) -> Tensor:
+        return x[:, self.prefix : x.shape[1] - self.suffix] if self.prefix or self.suffix else x
+
+    def sample(self, number: int) -> "ApproximateArgs":
+        """The same call for one sample of the batch."""
+        if len(self.q) == 1:
+            return self
+        return self._make(x[number : number + 1] if isinstance(x, Tensor) else x for x in self)
+
+    def describe(self) -> Description:
+        return Description("approximate_attention", (self.q, self.k, self.v), {"head_dim": self.q.shape[3]})
+
+    def empty_state(self) -> list[Tensor]:
+        shapes = Approximation.shapes(self.q, self.k, self.video_tokens)
+        return [self.q.new_empty(shape if self.with_state else 0, dtype=dtype) for shape, dtype in shapes]
+
+    def empty_results(self) -> tuple[Tensor, ...]:
+        return self.q.new_empty(self.q.shape), *self.empty_state()

@@ -1,0 +1,76 @@
+"""The steps that a backend supplies, and what passes between them. They see one sample, and some of its heads.
+
+Logits leave out each query's product with `Moments.k_mean`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from attn_core import BlockSparseArgs
+from attn_vsa._ops.moments import Moments
+
+Packed = TypeVar("Packed")
+"""What a backend keeps of the keys and values in the order of their blocks."""
+
+ROWS, CHANNEL_GROUPS = 256, 4
+"""The error is measured on so many rows. Each quarter of them stands for a quarter of the channels."""
+
+
+class Grouped(NamedTuple):
+    q: Tensor
+    """[1, video tokens, H, D]."""
+    k: Tensor
+    """[1, L, Hkv, D], as is v."""
+    v: Tensor
+    query_order: Tensor
+    """int32 [H, video tokens]. -1 marks rows that are left alone."""
+    key_order: Tensor
+    """int32 [Hkv, key blocks x 64]. -1 fills the end of a block."""
+    text_blocks: int
+    """So many leading key blocks hold the prefix and the suffix."""
+    moments: Moments
+    scale: float
+
+
+class Pooled(NamedTuple):
+    """A skipped block joins the softmax with the logit `scale * q . key + bias`, and its value.
+
+    Its keys and values are averaged with the weights that the mean query gives them, so for that query nothing is lost.
+    The bias also has a share of the logits' variance within the block.
+    """
+
+    keys: Tensor
+    """[Hkv, key blocks, D], as is `values`."""
+    values: Tensor
+    bias: Tensor
+    """fp32 [Hkv, key blocks]."""
+    covariance: Tensor
+    """[Hkv, D, D]. To first order, another query moves a pooled value by `(q - q_mean) @ covariance`."""
+
+
+class Sample(NamedTuple):
+    tokens: Tensor
+    """int64 [ROWS], within the video."""
+    blocks: Tensor
+    """int32 [H, ROWS]: their query blocks."""
+    exact: Tensor
+    """fp32 [ROWS, H, D]: their rows of dense attention."""
+
+
+@dataclass(frozen=True)
+class Steps(Generic[Packed]):
+    sort: Callable[[list[Tensor]], Tensor]
+    """From [1, N, heads, D] tensors to int32 [all their heads, N]: orders in which each block has similar tokens."""
+    pack: Callable[[Grouped, bool], Packed]
+    """The flag says that `attend` will follow."""
+    score: Callable[[Grouped, Packed], Tensor]
+    """fp32 [H, query blocks, key blocks]. A pair is computed exactly if its score is above its head's threshold."""
+    measure: Callable[[Grouped, Packed, Tensor, Tensor, Sample], Tensor]
+    """From the scores and [H, LEVELS] thresholds to each row's squared error in its channels, [H, ROWS, LEVELS]."""
+    attend: Callable[[Grouped, Packed, Tensor, Tensor, Tensor], None]
+    """From the scores and [H, 1] thresholds. It writes the video's rows to the last argument."""
+    block_sparse: Callable[[BlockSparseArgs], tuple[Tensor, Tensor]]
+    """For all that is dense."""
