@@ -59,6 +59,14 @@ __device__ void mma_ss(float (&d)[kHalfN], uint64_t a, uint64_t b, bool accumula
   issue<Atom>(d, a, b, accumulate, std::make_index_sequence<kHalfN>{});
 }
 
+// Gives an accumulator that an MMA will overwrite registers of its own. Left undefined, it may be put into those of
+// another MMA's operand, and ptxas then serialises them all.
+template <int kCount>
+__device__ void reserve(int (&registers)[kCount]) {
+#pragma unroll
+  for (int& word : registers) asm volatile("" : "=r"(word));
+}
+
 // Keeps the compiler from moving accesses to these registers across a fence or a wait.
 template <class Word, int kCount>
 __device__ void pin(Word (&registers)[kCount]) {

@@ -2,7 +2,7 @@
 
 import torch
 
-from attn_core import block_sparse_attention
+from attn_core import block_sparse_attention, use_backend
 from attn_core.plugin.conformance import Inputs
 from attn_vsa import approximate_attention
 from attn_vsa._ops.approximate.cases import clustered, relative_errors
@@ -36,8 +36,9 @@ def check_steps_against_the_reference(inputs, backend, tokens):
     """With one grouping, both must measure the same errors, choose the same blocks and pool the others alike."""
     qkv, options = clustered(inputs, 1, tokens, 2, 1), {"density": 0.1, "prefix": 5, "return_state": True}
     qkv[0] += 0.2
-    _, state = approximate_attention(*qkv, **options, backend="reference")
-    exact, wanted = approximate_attention(*(x.float() for x in qkv), **options, state=state, backend="reference")
+    with use_backend("reference"):
+        _, state = approximate_attention(*qkv, **options)
+        exact, wanted = approximate_attention(*(x.float() for x in qkv), **options, state=state)
     out, got = approximate_attention(*qkv, **options, state=state, backend=backend)
     assert wanted.curves[..., 0].min() > 0.02
     torch.testing.assert_close(got.curves, wanted.curves, atol=4e-3, rtol=0.1)

@@ -41,10 +41,10 @@ def _fused(function: Callable[..., Any]) -> Any:
     return function if torch.compiler.is_compiling() else _compiled(function)
 
 
-def _lists(flags: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The number of flagged tiles in each row, and their columns before the others."""
-    flags = flags.contiguous()
-    return flags.sum(3, dtype=torch.int32), flags.argsort(dim=3, descending=True, stable=True).int()
+def _lists(flags: torch.Tensor) -> list[torch.Tensor]:
+    """For partial and for full tiles: the number of flagged ones in each row, and their columns before the others."""
+    counts, columns = flags.sum(4, dtype=torch.int32), flags.argsort(dim=4, descending=True, stable=True).int()
+    return [counts[0], columns[0], counts[1], columns[1]]
 
 
 def _block_mask(seen: Any, has_mod: bool) -> BlockMask | None:
@@ -58,20 +58,15 @@ def _block_mask(seen: Any, has_mod: bool) -> BlockMask | None:
         touched, full = seen.tiles()
     if queries % TILE or keys % TILE:  # as in PyTorch's own block masks, a tile that overhangs is partial
         full[:, :, queries // TILE :] = full[..., keys // TILE :] = False
-    partial = touched > full
-    lists: Any = (x for flags in (partial, full, partial.mT, full.mT) for x in _lists(flags))
+    flags = torch.stack([touched > full, full])
+    lists: Any = (*_lists(flags), *_lists(flags.mT.contiguous()))
     return BlockMask((queries, keys), *lists, BLOCK_SIZE=(TILE, TILE), mask_mod=seen.is_visible)  # type: ignore[misc]
 
 
 def forward(args: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes an `attn_core.AttentionArgs`."""
-    q, softcap, score_mod, seen, has_mod = (
-        args.q,
-        args.softcap,
-        args.score_mod,
-        args.visibility(),
-        args.mask_mod is not None,
-    )
+    q, softcap, score_mod, seen = args.q, args.softcap, args.score_mod, args.visibility()
+    has_mod = args.mask_mod is not None
     key = ("flex", q.shape[1], args.k.shape[1], args.band)
     blocks = _block_mask(seen, True) if has_mod else args.planned(key, lambda: _block_mask(seen, False))
     cap = None if softcap is None else q.new_full((), softcap, dtype=torch.float32)

@@ -8,6 +8,7 @@
 #include "attn/common/accumulator_rows.cuh"
 #include "attn/common/floats.cuh"
 #include "attn/common/online_softmax.cuh"
+#include "attn/sm90/wgmma.cuh"
 #include "common/params.cuh"
 
 namespace attn::vsa {
@@ -72,6 +73,20 @@ struct Accumulator {
   __device__ void rescale(float2 factors) {
 #pragma unroll
     for (int i = 0; i < kHeadDim / 2; ++i) out[i] *= i / 2 % 2 ? factors.y : factors.x;
+  }
+
+  // The two halves of `to_weights`, for a pipeline whose last P V still reads the operand's registers.
+  template <int kCount>
+  __device__ void exponentiate(float (&x)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) softmax[i / 2 % 2].sum += x[i] = fast_exp2(x[i]);
+    wgmma::pin(x);
+  }
+  template <int kWords>
+  __device__ static void round(const float* x, uint32_t (&weights)[kWords]) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) weights[i] = pack<T>(x[2 * i], x[2 * i + 1]);
+    wgmma::pin(weights);
   }
 
   // Exponentiates the logits into the A operand of P V.

@@ -14,6 +14,7 @@ template <class T, int kHeadDim>
 class QueryGradient {
  public:
   using Stages = MainloopMemory<kHeadDim>;
+  static constexpr bool kIsPipelined = false;
   static constexpr int kConsumers = kQueryGradientConsumers, kRegisters = 232, kProducerRegisters = 40;
   static_assert(128 * (kConsumers * kRegisters + kProducerRegisters) <= 65536, "an SM has 64K registers");
   static_assert(kHeadDim % kPanel == 0, "a row is whole swizzled panels");

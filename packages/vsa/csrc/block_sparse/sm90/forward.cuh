@@ -14,6 +14,7 @@ class Queries {
   using Params = ForwardParams;
   using Stages = MainloopMemory<kHeadDim>;
   using Score = float;
+  static constexpr bool kIsPipelined = false;
 
   __device__ void load(const Params&, Consumer<Stages>& consumer, LoadInfo info, int) {
     consumer.template take<kKeys>(info, words_);
@@ -45,6 +46,7 @@ class Forward {
  public:
   using Params = typename Q::Params;
   using Stages = typename Q::Stages;
+  static constexpr bool kIsPipelined = Q::kIsPipelined;
   static constexpr int kConsumers = kForwardConsumers, kRegisters = 160, kProducerRegisters = 32;
   static_assert(128 * (kConsumers * kRegisters + kProducerRegisters) <= 65536, "an SM has 64K registers");
   static_assert(kHeadDim % kPanel == 0, "a row is whole swizzled panels");
@@ -64,21 +66,15 @@ class Forward {
     const Tile<kHeadDim>& v = consumer_.template stage<kValues>(info);
 
     // S = Q K^T. While it runs, look ahead to the next load.
-    cute::warpgroup_arrive();
-    q_.multiply(scores, consumer_.template stage<kKeys>(info));
-    cute::warpgroup_commit_batch();
+    issue_scores(info, scores);
     const LoadInfo next = consumer_.read_info();
     const uint64_t valid = kMasked ? consumer_.valid_keys(info) : ~uint64_t{0};
     const float2 scales = q_.scales(p_, consumer_, info);
     cute::warpgroup_wait<0>();
-    wgmma::pin(scores);
-    consumer_.release(kKeys, info);
 
     // Scale and mask, and rescale O in the rare case that the offset must move.
     float logits[kRows / 2];
-    if (result_.to_logits(scores, logits, scales, [&](int i) { return valid >> wgmma::column_of(i) & 1; })) {
-      result_.rescale(result_.move_offset(logits));
-    }
+    if (take_scores(info, scores, logits, scales, valid)) result_.rescale(result_.move_offset(logits));
 
     // P V goes in parts, so that the tensor cores work on one while the next is exponentiated.
     constexpr int kParts = kRows > 16 ? 2 : 1, kSteps = kRows / 16 / kParts;
@@ -99,9 +95,49 @@ class Forward {
     }
     cute::warpgroup_commit_batch();
     next_is_loaded_and_full = !kMasked && consumer_.is_loaded_and_full(next);
-    cute::warpgroup_wait<0>();
-    wgmma::pin(result_.out);
-    consumer_.release(kValues, info);
+    finish_values(info);
+    return next;
+  }
+
+  // Folds in a run of full tiles, of which the first has arrived. Each tile's softmax overlaps the last one's P V.
+  __device__ LoadInfo attend_pipelined(LoadInfo info) {
+    uint32_t weights[kTile / 4];
+    LoadInfo next;
+    {
+      // The first tile has no P V beside it.
+      typename Q::Score scores[kTile / 2];
+      float logits[kTile / 2];
+      issue_scores(info, scores);
+      next = consumer_.read_ahead();
+      const float2 scales = q_.scales(p_, consumer_, info);
+      cute::warpgroup_wait<0>();
+      if (take_scores(info, scores, logits, scales)) result_.rescale(result_.move_offset(logits));
+      result_.to_weights(logits, weights);
+    }
+
+    for (bool goes_on = consumer_.is_loaded_and_full(next); goes_on;) {
+      typename Q::Score scores[kTile / 2];
+      float logits[kTile / 2];
+      const float2 scales = q_.scales(p_, consumer_, next);
+      issue_scores(next, scores);
+      issue_values(info, weights);
+      const LoadInfo after = consumer_.read_ahead();
+
+      // O, in the rare case that the offset moves, is rescaled once P V has ended.
+      cute::warpgroup_wait<1>();
+      float2 factors;
+      const bool must_move = take_scores(next, scores, logits, scales);
+      if (must_move) factors = result_.move_offset(logits);
+      result_.exponentiate(logits);
+      goes_on = consumer_.is_loaded_and_full(after);
+      finish_values(info);
+      if (must_move) result_.rescale(factors);
+      result_.round(logits, weights);
+      info = next, next = after;
+    }
+
+    issue_values(info, weights);
+    finish_values(info);
     return next;
   }
 
@@ -115,6 +151,36 @@ class Forward {
   }
 
  private:
+  // S = Q K^T.
+  template <int kCount>
+  __device__ void issue_scores(LoadInfo info, typename Q::Score (&scores)[kCount]) {
+    if constexpr (kIsPipelined) wgmma::reserve(scores);
+    cute::warpgroup_arrive();
+    q_.multiply(scores, consumer_.template stage<kKeys>(info));
+    cute::warpgroup_commit_batch();
+  }
+
+  // Scales and masks the finished S, and says whether the offset must move. `valid` has a bit for each column.
+  template <int kCount>
+  __device__ bool take_scores(LoadInfo info, typename Q::Score (&scores)[kCount], float (&logits)[kCount],
+                              float2 scales, uint64_t valid = ~uint64_t{0}) {
+    wgmma::pin(scores);
+    consumer_.release(kKeys, info);
+    return result_.to_logits(scores, logits, scales, [&](int i) { return valid >> wgmma::column_of(i) & 1; });
+  }
+
+  // O += P V.
+  __device__ void issue_values(LoadInfo info, uint32_t (&weights)[kTile / 4]) {
+    consumer_.wait(kValues, info);
+    accumulate<T>(result_.out, weights, consumer_.template stage<kValues>(info));
+  }
+
+  __device__ void finish_values(LoadInfo info) {
+    cute::warpgroup_wait<0>();
+    wgmma::pin(result_.out);
+    consumer_.release(kValues, info);
+  }
+
   const Params& p_;
   Consumer<Stages>& consumer_;
   Q q_;

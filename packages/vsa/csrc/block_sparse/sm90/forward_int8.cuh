@@ -18,6 +18,7 @@ class Int8Queries {
   using Params = Int8Params;
   using Stages = MainloopMemory<kHeadDim, true>;
   using Score = int;
+  static constexpr bool kIsPipelined = true;
 
   __device__ void load(const Params& p, Consumer<Stages>&, LoadInfo, int flat_tile) {
     const Tiling& tiling = p.mainloop.queries;

@@ -177,9 +177,9 @@ class Consumer {
     pass_turn();
     cute::warpgroup_wait<0>();
     exponentiate(scores, valid, factors);
-    round(scores, weights);
+    result_.round(scores, weights);
 
-    while ((valid = wait_for_keys()) > 0) {
+    for (valid = wait_for_keys(); valid > 0;) {
       shared_.values.loaded[v_.stage].wait(v_.parity);
       wait_turn();
       issue_scores(scores);
@@ -189,9 +189,10 @@ class Consumer {
       // The softmax overlaps P V. So O, in the rare case that the offset has moved, is rescaled afterwards.
       cute::warpgroup_wait<1>();
       const bool has_moved = exponentiate(scores, valid, factors);
+      valid = wait_for_keys();  // here, it also keeps ptxas from moving the next wait before the exponentials
       finish_values();
       if (has_moved) result_.rescale(factors);
-      round(scores, weights);
+      result_.round(scores, weights);
     }
 
     shared_.values.loaded[v_.stage].wait(v_.parity);
@@ -223,16 +224,8 @@ class Consumer {
     }
     const bool must_move = result_.to_logits(x, x, {p_.scale_log2, p_.scale_log2}, [](int) { return true; });
     if (must_move) factors = result_.move_offset(x);
-#pragma unroll
-    for (int i = 0; i < kWideTile / 2; ++i) result_.softmax[i / 2 % 2].sum += x[i] = fast_exp2(x[i]);
-    wgmma::pin(x);
+    result_.exponentiate(x);
     return must_move;
-  }
-
-  __device__ static void round(const float* x, uint32_t (&weights)[kWideTile / 4]) {
-#pragma unroll
-    for (int i = 0; i < kWideTile / 4; ++i) weights[i] = pack<T>(x[2 * i], x[2 * i + 1]);
-    wgmma::pin(weights);
   }
 
   // O += P V.

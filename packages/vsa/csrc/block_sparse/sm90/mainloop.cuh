@@ -141,10 +141,7 @@ class Consumer {
       while ((info = or_next_batch(info)).content() < kQuery) {
         wait(kKeys, info);
         if (info.content() == kTile) {
-          bool next_is_loaded_and_full;
-          do {
-            info = kernel.template attend<kTile, false>(info, next_is_loaded_and_full);
-          } while (next_is_loaded_and_full);
+          info = attend_full_tiles(kernel, info);
         } else {
           bool unused;
           const int size = info.size();
@@ -163,6 +160,12 @@ class Consumer {
   }
 
   __device__ LoadInfo read_info() { return {{uniform((cursor_++)->bits)}}; }
+
+  // With stages still held, it is safe to wait for one more batch, but not for two.
+  __device__ LoadInfo read_ahead() {
+    const LoadInfo info = read_info();
+    return info.content() == kEndOfBatch ? first_of_next_batch() : info;
+  }
 
   template <Operand kOperand>
   __device__ const auto& stage(LoadInfo info) const {
@@ -204,12 +207,26 @@ class Consumer {
 
  private:
   __device__ LoadInfo or_next_batch(LoadInfo info) {
-    while (info.content() == kEndOfBatch) {
-      shared_.pipeline.batch_free(batch_).arrive();
-      cursor_ = shared_.pipeline.wait_batch(++batch_).infos[number_];
-      info = read_info();
-    }
+    while (info.content() == kEndOfBatch) info = first_of_next_batch();
     return info;
+  }
+
+  __device__ LoadInfo first_of_next_batch() {
+    shared_.pipeline.batch_free(batch_).arrive();
+    cursor_ = shared_.pipeline.wait_batch(++batch_).infos[number_];
+    return read_info();
+  }
+
+  template <class Kernel>
+  __device__ static LoadInfo attend_full_tiles(Kernel& kernel, LoadInfo info) {
+    if constexpr (Kernel::kIsPipelined) {
+      return kernel.attend_pipelined(info);
+    } else {
+      for (bool next_is_loaded_and_full = true; next_is_loaded_and_full;) {
+        info = kernel.template attend<kTile, false>(info, next_is_loaded_and_full);
+      }
+      return info;
+    }
   }
 
   const Mainloop& mainloop_;

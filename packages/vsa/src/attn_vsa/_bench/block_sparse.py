@@ -79,12 +79,16 @@ def _backward_race(
 
 
 def _against_the_fastest(
-    race: Callable[..., Race], shapes: Sequence[Shape], device: torch.device, **options: object
+    race: Callable[..., Race],
+    shapes: Sequence[Shape],
+    device: torch.device,
+    with_triton: bool = False,
+    **options: object,
 ) -> Suite:
-    """Each peer runs on the shapes that it takes."""
+    """Each peer runs on the shapes that it takes. FastVideo's Triton kernel is the faster one only in some backwards."""
     (tk, _), (triton, note) = peers.fastvideo("tk", device), peers.fastvideo("triton", device)
     (cudnn, cudnn_note), (fa4, fa4_note) = peers.cudnn_frontend(), peers.flash_attn_4()
-    fastvideo = tk | triton if race is _backward_race else tk or triton
+    fastvideo = tk | triton if with_triton else tk or triton
 
     def rivals(shape: Shape) -> dict[str, peers.Peer]:
         is_plain = shape.grid is None and shape.head_dim == 128
@@ -119,8 +123,10 @@ def ragged(device: torch.device) -> Suite:
     return _suite(_RAGGED, device, *_best_fastvideo(device))
 
 
-backward = partial(_against_the_fastest, _backward_race, [*_FULL_BLOCKS[2:], *_OF_128], both_modes=True)
-uneven_backward = partial(_against_the_fastest, _backward_race, _UNEVEN, both_modes=False)
+backward = partial(
+    _against_the_fastest, _backward_race, [*_FULL_BLOCKS[2:], *_OF_128], with_triton=True, both_modes=True
+)
+uneven_backward = partial(_against_the_fastest, _backward_race, _UNEVEN, with_triton=True, both_modes=False)
 other_shapes = partial(_against_the_fastest, _race, [*_OF_128, *_OTHER], backend=None)
 
 

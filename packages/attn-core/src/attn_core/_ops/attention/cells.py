@@ -83,21 +83,27 @@ def disjoint_intervals(mask: masks.Slices | masks.Intervals, queries: int, keys:
     return lows.maximum(pad(highs, (1, 0))[..., :-1]), highs
 
 
-def _of_few_intervals(lows: Tensor, highs: Tensor, keys: int) -> Cells:
+def _of_few_intervals(lows: Tensor, highs: Tensor, keys: int, starts_at_0: bool) -> Cells:
+    """Each bound that is looked up slows FlexAttention's backward, so a first one that is known to be 0 is not."""
+
     def tiles() -> Tiles:
-        low, high = (pad(x, (0, 0, 0, -x.shape[2] % TILE)).unflatten(2, (-1, 1, TILE)) for x in (lows, highs))
-        first = torch.arange(0, keys, TILE, dtype=low.dtype, device=low.device)[:, None, None]
-        end = first + TILE
-        touches = (low < end) & (high.where(low < high, 0) > first)
-        return Tiles(touches.any((4, 5)), ((low <= first) & (high >= end)).any(5).all(4))
+        bounds = torch.stack([lows, highs.where(lows < highs, 0)])
+        if overhang := -lows.shape[2] % TILE:
+            bounds = pad(bounds, (0, 0, 0, overhang))
+        low, high = bounds.unflatten(3, (-1, 1, TILE))
+        edges = torch.arange(0, keys + TILE, TILE, dtype=low.dtype, device=low.device)[:, None, None]
+        first, end = edges[:-1], edges[1:]
+        return Tiles(((low < end) & (high > first)).any((4, 5)), ((low <= first) & (high >= end)).any(5).all(4))
 
     def look_up(own: list[Tensor], lead: tuple[Tensor, ...], i: Tensor, j: Tensor) -> Tensor:
-        result = (j >= own[0][(*lead, i)]) & (j < own[1][(*lead, i)])
-        for n in range(2, len(own), 2):
-            result = result | (j >= own[n][(*lead, i)]) & (j < own[n + 1][(*lead, i)])
+        below = [j < bounds[(*lead, i)] for bounds in own]
+        result = below[0] if starts_at_0 else below[1] & ~below[0]
+        for n in range(1 if starts_at_0 else 2, len(own), 2):
+            result = result | below[n + 1] & ~below[n]
         return result
 
-    return _cells([x[..., n] for n in range(lows.shape[3]) for x in (lows, highs)], look_up, tiles)
+    columns = [x for pair in zip(lows.unbind(3), highs.unbind(3), strict=True) for x in pair]
+    return _cells(columns[starts_at_0:], look_up, tiles)
 
 
 def _of_many_intervals(lows: Tensor, highs: Tensor, keys: int) -> Cells:
@@ -132,5 +138,5 @@ def cells_of(mask: masks.Plain, queries: int, keys: int) -> Cells:
         return _of_block_lists(mask, queries, keys)
     count = mask.bounds.shape[-2] // 2 + 1 if isinstance(mask, masks.Intervals) else len(mask.q_ranges)
     if 0 < count <= _MOST_COMPARED or is_documents(mask):
-        return _of_few_intervals(*_intervals(mask, queries), keys)
+        return _of_few_intervals(*_intervals(mask, queries), keys, isinstance(mask, masks.Intervals))
     return _of_many_intervals(*disjoint_intervals(mask, queries, keys), keys)

@@ -186,7 +186,7 @@ def check_mask(mask: Mask, full: tuple[int, ...], device: torch.device) -> None:
 def intervals_of(mask: Slices | Intervals | BlockLists, rows: slice) -> tuple[Tensor, Tensor]:
     """Low and high bounds, [B or 1, H or 1, rows, N]. They may overlap, be empty or lie outside the keys."""
     if isinstance(mask, Intervals):
-        bounds = torch.nn.functional.pad(mask.bounds[(None,) * (4 - mask.bounds.ndim)][..., rows].mT, (1, 0))
+        bounds = torch.nn.functional.pad(mask.bounds[(None,) * (4 - mask.bounds.ndim)][..., rows], (0, 0, 1, 0)).mT
         return bounds[..., 0::2], bounds[..., 1::2]
     if isinstance(mask, BlockLists):
         query = torch.arange(rows.start, rows.stop, device=mask.indices.device)

@@ -108,12 +108,14 @@ def visibility(
         return result
 
     def tiles() -> Tiles:
-        i, j = (tiled(count, device) for count in lengths)
         parts = [] if cells is None else [cells.tiles()]
+        if parts and not has_band and rows is None:
+            return parts[0]
+        i, j = (tiled(count, device) for count in lengths)
         if rows is not None and columns is not None:
             parts.append(_tiles_within(rows.group[:, i], columns.group[:, j], 0, 0))
             parts.append(_tiles_within(rows.from_end[:, i], columns.from_end[:, j], low, high))
-        elif has_band or not parts:
+        else:
             parts.append(_tiles_within(i[None] + shift, j[None], low, high))
         return parts[0] if len(parts) == 1 else parts[0] & parts[1]
 

@@ -15,7 +15,6 @@ from attn_vsa._backends.triton.arguments import grid
 from attn_vsa._ops.approximate import pipeline
 from attn_vsa._ops.approximate.args import BLOCK, LEVELS, ApproximateArgs, Results
 from attn_vsa._ops.approximate.steps import CHANNEL_GROUPS, ROWS, Grouped, Pooled, Sample, Steps
-from attn_vsa._ops.approximate.tokens import block_lengths
 
 _FEATURES = 32
 
@@ -66,11 +65,12 @@ def pack(grouped: Grouped, with_values: bool) -> Packed:
 def score(grouped: Grouped, packed: Packed) -> Tensor:
     from attn_vsa._backends.triton.kernels import pooled as kernels
 
-    (_, tokens, heads, _), pooled, (kv_heads, blocks) = grouped.q.shape, packed.pooled, packed.pooled.bias.shape
-    scores = pooled.bias.new_empty(heads, -(-tokens // BLOCK), blocks)
+    (_, tokens, heads, _), pooled, (kv_heads, blocks, _) = grouped.q.shape, packed.pooled, packed.pooled.keys.shape
+    scores = pooled.bias.new_empty(heads, -(-tokens // BLOCK), blocks, dtype=torch.float32)
     tensors = (*_heads(grouped.q), *_order(grouped.query_order), pooled.keys, pooled.bias, scores)
-    kernels.score[grid(grouped.q, BLOCK)](
-        *tensors, tokens, blocks, grouped.text_blocks, heads, kv_heads, grouped.scale, **tuning.score(grouped.q)
+    config = tuning.score(grouped.q)
+    kernels.score[grid(grouped.q, config["ROWS"])](
+        *tensors, tokens, blocks, grouped.text_blocks, heads, kv_heads, **config
     )
     return scores
 
@@ -78,27 +78,24 @@ def score(grouped: Grouped, packed: Packed) -> Tensor:
 def measure(grouped: Grouped, packed: Packed, scores: Tensor, thresholds: Tensor, sample: Sample) -> Tensor:
     from attn_vsa._backends.triton.kernels import sampling
 
-    (_, tokens, heads, dim), (keys, pooled), (kv_heads, blocks) = grouped.q.shape, packed, packed.pooled.bias.shape
-    channels, config = dim // CHANNEL_GROUPS, tuning.attend_each_block()
-    outputs = grouped.v.new_empty(heads, ROWS, blocks, channels)
-    logits, moves, errors = (scores.new_empty(heads, ROWS, width) for width in (2 * blocks, channels, LEVELS))
+    (_, tokens, heads, dim), (keys, pooled), (kv_heads, blocks, _) = grouped.q.shape, packed, packed.pooled.keys.shape
+    channels, config, rows = dim // CHANNEL_GROUPS, tuning.attend_each_block(), (*_heads(grouped.q), sample.tokens)
+    outputs, lses = pooled.values.new_empty(heads, blocks, ROWS, channels), scores.new_empty(heads, blocks, ROWS)
+    logits, moves, errors = (scores.new_empty(heads, ROWS, width) for width in (2 * blocks, dim, LEVELS))
+    sizes = (blocks, heads, kv_heads)
     sampling.attend_each_block[(heads * CHANNEL_GROUPS * -(-blocks // config["RUN"]),)](
-        *(*_heads(grouped.q), *_heads(grouped.v), sample.tokens, *_order(grouped.key_order)),
-        *(
-            keys.keys,
-            keys.scales,
-            keys.moments.balance,
-            pooled.keys,
-            pooled.bias,
-            pooled.covariance,
-            keys.moments.q_mean,
-        ),
-        *(outputs, logits, moves, grouped.k.shape[1], blocks, heads, kv_heads, grouped.scale, dim, ROWS, channels),
+        *(*_heads(grouped.q), *_heads(grouped.v), sample.tokens, *_order(grouped.key_order), grouped.lengths),
+        *(keys.keys, keys.scales, keys.moments.balance, outputs, lses, grouped.k.shape[1], *sizes, grouped.scale),
+        *(dim, ROWS, channels),
         **config,
     )
+    sampling.pool_each_block[(heads * CHANNEL_GROUPS * -(-blocks // 64),)](
+        *(*rows, pooled.keys, pooled.bias, pooled.covariance, keys.moments.q_mean, lses, logits, moves),
+        *(*sizes, dim, ROWS),
+    )
     sampling.mix_levels[(heads * ROWS,)](
-        *(outputs, logits, moves, pooled.values, scores, thresholds, sample.blocks, sample.exact, errors),
-        *(tokens, blocks, heads, kv_heads, dim, ROWS, channels, LEVELS),
+        *(outputs, logits, moves, pooled.values, scores, thresholds, *sample, errors),
+        *(tokens, *sizes, dim, ROWS, channels, LEVELS),
         **tuning.mix_levels(),
     )
     return errors
@@ -107,14 +104,16 @@ def measure(grouped: Grouped, packed: Packed, scores: Tensor, thresholds: Tensor
 def attend(exact: Exact, grouped: Grouped, packed: Packed, scores: Tensor, thresholds: Tensor, out: Tensor) -> None:
     from attn_vsa._backends.triton.kernels import pooled as kernels
 
-    (_, tokens, heads, _), (kv_heads, blocks), q = grouped.q.shape, packed.pooled.bias.shape, grouped.q
+    q, pooled, config = grouped.q, packed.pooled, tuning.add_skipped(grouped.q)
+    sizes = (q.shape[1], scores.shape[2], q.shape[2], len(pooled.keys))
     lists, counts = (scores.new_empty(1, *shape, dtype=torch.int32) for shape in (scores.shape, scores.shape[:2]))
-    kernels.list_blocks[grid(q, BLOCK)](scores, thresholds, lists, counts, tokens, blocks, 512)
+    biases = pooled.bias.new_empty(*scores.shape[:2], pooled.bias.shape[1])
+    kernels.list_blocks[grid(q, BLOCK)](scores, thresholds, pooled.bias, lists, counts, biases, *sizes, 512)
     lse = exact(grouped, packed, lists, counts, out)
-    kernels.add_skipped[grid(q, BLOCK)](
-        *(*_heads(q), *_heads(out), lse, *_order(grouped.query_order), *packed.pooled, grouped.moments.q_mean),
-        *(scores, thresholds, tokens, blocks, heads, kv_heads, grouped.scale, torch.finfo(out.dtype).max),
-        **tuning.add_skipped(q),
+    kernels.add_skipped[grid(q, config["ROWS"])](
+        *(*_heads(q), *_heads(out), lse, *_order(grouped.query_order), *pooled._replace(bias=biases)),
+        *(grouped.moments.q_mean, thresholds, *sizes, torch.finfo(out.dtype).max),
+        **config,
     )
 
 
@@ -122,14 +121,20 @@ def exact_in_int8(
     launch: int8.Forward, grouped: Grouped, packed: Packed, lists: Tensor, counts: Tensor, out: Tensor
 ) -> Tensor:
     q, keys, lse = grouped.q, packed.int8, out.new_empty(out.shape[:3], dtype=torch.float32)
-    args = BlockSparseArgs(
-        q, keys.keys, keys.values, lists, counts, block_lengths(grouped.key_order), BLOCK, grouped.scale
-    )
+    args = BlockSparseArgs(q, keys.keys, keys.values, lists, counts, grouped.lengths, BLOCK, grouped.scale)
     launch(args, keys, grouped.query_order, out, lse)
     return lse
 
 
-STEPS = Steps(sort, pack, score, measure, partial(attend, partial(exact_in_int8, int8.forward)), block_sparse.forward)
+STEPS = Steps(
+    int8.moments_of,
+    sort,
+    pack,
+    score,
+    measure,
+    partial(attend, partial(exact_in_int8, int8.forward)),
+    block_sparse.forward,
+)
 
 
 def run(steps: Steps[Packed], args: ApproximateArgs) -> Results:

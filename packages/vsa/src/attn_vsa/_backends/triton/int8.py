@@ -9,10 +9,10 @@ from torch import Tensor
 from attn_core import BlockSparseArgs
 from attn_vsa._backends.triton import tuning
 from attn_vsa._backends.triton.arguments import LOG2_E, grid, lengths, lists, sizes, strided
-from attn_vsa._ops.approximate.steps import Pooled
-from attn_vsa._ops.moments import Moments, moments_of, thinned
+from attn_vsa._ops.approximate.steps import SAMPLES, Moments, Pooled
 
 _TILE = 64
+_SAMPLED_BLOCKS = 64  # of a head, at least, for its covariance
 
 
 class Int8Keys(NamedTuple):
@@ -35,40 +35,42 @@ def pack(
     from attn_vsa._backends.triton.kernels import packing
 
     (batch, tokens, heads, dim), blocks = k.shape, order.shape[1] // _TILE
-    config = tuning.pack(k, pooling is not None)
-    runs, shape = -(-blocks // config["RUN"]), (batch, heads, blocks * _TILE, dim)
+    shape = (batch, heads, blocks * _TILE, dim)
     keys, scales = k.new_empty(shape, dtype=torch.int8), k.new_empty(batch, heads, blocks, 4, dtype=torch.float32)
     values = v.new_empty(shape).transpose(1, 2) if copies_values else v
-    means, bias, covariances = (scales, scales), scales, scales
+    (text_blocks, scale), spacing, pools = pooling or (0, 1.0), max(1, blocks // _SAMPLED_BLOCKS), [scales] * 4
     if pooling:
-        means = k.new_empty(2, heads, blocks, dim, dtype=tuning.pooled_dtype(k)).unbind()
-        bias, covariances = scales.new_empty(heads, blocks), scales.new_empty(heads, runs, dim, dim)
-    text_blocks, scale = pooling or (0, 1.0)
-    tensors = (
-        *strided(k),
-        *strided(v),
-        order,
-        order.stride(0),
-        *moments,
-        keys,
-        scales,
-        values,
-        *means,
-        bias,
-        covariances,
+        sampled = -(-(blocks - text_blocks) // spacing) * _TILE
+        means = k.new_empty(2, heads, blocks, dim, dtype=tuning.pooled_dtype(k))
+        bias = k.new_full((heads, -(-blocks // 128) * 128), packing.HIDDEN.value, dtype=torch.float16)
+        pools = [*means, bias, means.new_empty(heads, 2, sampled, dim)]
+    packing.pack[(batch * heads * blocks,)](
+        *(*strided(k), *strided(v), order, order.stride(0), *moments, keys, scales, values, *pools),
+        *(tokens, blocks, text_blocks, spacing, heads, scale, copies_values, pooling is not None),
+        **tuning.pack(k),
     )
-    packing.pack[(batch * heads * runs,)](
-        *tensors, tokens, blocks, text_blocks, heads, scale, copies_values, pooling is not None, **config
-    )
-    pooled = Pooled(*means, bias, covariances.sum(1).to(means[0].dtype)) if pooling else None
+    pooled = Pooled(pools[0], pools[1], pools[2], pools[3][:, 0].mT.bmm(pools[3][:, 1])) if pooling else None
     return Int8Keys(keys.transpose(1, 2), scales, values, moments), pooled
 
 
+def moments_of(q: Tensor, k: Tensor, order: Tensor | None = None) -> Moments:
+    """If an order is given, only its keys count."""
+    from attn_vsa._backends.triton.kernels import packing
+
+    batch, tokens, heads, dim = k.shape
+    moments = Moments(*k.new_empty(4, batch, heads, dim, dtype=torch.float32))
+    slots = k if order is None else order
+    packing.find_moments[(batch * heads,)](
+        *(*strided(q), *strided(k), slots, *moments, q.shape[1], tokens, len(slots), q.shape[2], heads),
+        *(order is not None, dim, SAMPLES),
+        num_warps=16,
+    )
+    return moments
+
+
 def quantized(q: Tensor, k: Tensor, v: Tensor, order: Tensor, copies_values: bool) -> Int8Keys:
-    """By one order for all heads, of which only the tokens count towards the moments."""
-    sample = thinned(order, 0)
-    moments = moments_of(thinned(q), k.index_select(1, sample.where(sample >= 0, order.max().clamp(min=0))))
-    return pack(k, v, order.expand(k.shape[2], -1), moments, copies_values)[0]
+    """By one order for all heads."""
+    return pack(k, v, order.expand(k.shape[2], -1), moments_of(q, k, order), copies_values)[0]
 
 
 def block_sparse(launch: Forward, args: BlockSparseArgs) -> tuple[Tensor, Tensor]:

@@ -48,26 +48,27 @@ def int8_forward(q: torch.Tensor, block_size: int) -> Config:
     return forward(q, block_size) | {"KEYS": 64}
 
 
-def pack(k: torch.Tensor, pools: bool) -> Config:
-    return {"DIM": k.shape[3], "RUN": 8 if pools else 1, "num_warps": 8 if pools else 4, "num_stages": 2}
+def pack(k: torch.Tensor) -> Config:
+    return {"DIM": k.shape[3], "num_warps": 4}
 
 
 def halve(tokens: int) -> Config:
     """For nodes of so many tokens. There are few of the large ones."""
-    return {"CHUNK": 2048, "num_warps": 16} if tokens > 2048 else {"CHUNK": 256, "num_warps": 4}
+    chunk, samples, warps = (2048, 128, 16) if tokens > 2048 else (256, 128, 4) if tokens > 512 else (64, 64, 1)
+    return {"CHUNK": chunk, "SAMPLES": samples, "num_warps": warps}
 
 
 def score(q: torch.Tensor) -> Config:
-    return {"DIM": q.shape[3], "KEYS": 64, "num_warps": 4, "num_stages": 2}
+    return {"DIM": q.shape[3], "ROWS": 128, "KEYS": 64, "num_stages": 3, "num_warps": 4}
 
 
 def add_skipped(q: torch.Tensor) -> Config:
-    return {"DIM": q.shape[3], "KEYS": 32 if _cramped(q) else 64, "num_warps": 4, "num_stages": 2}
+    return {"DIM": q.shape[3], "ROWS": 128, "KEYS": 32 if _cramped(q) else 64, "num_stages": 3, "num_warps": 8}
 
 
 def attend_each_block() -> Config:
-    return {"RUN": 16, "num_warps": 4, "num_stages": 3}
+    return {"RUN": 16, "STAGES": 3, "num_warps": 4}
 
 
 def mix_levels() -> Config:
-    return {"num_warps": 4, "num_stages": 2}
+    return {"KEYS": 64, "num_stages": 2, "num_warps": 4}

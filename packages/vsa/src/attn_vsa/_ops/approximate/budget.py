@@ -5,12 +5,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attn_vsa._ops.approximate.args import LEVELS
+from attn_vsa._ops.approximate.steps import CHANNEL_GROUPS, ROWS
 from attn_vsa._ops.approximate.tokens import evenly_spread
 
 _RANKED = 4096  # scores of a head, from which its thresholds are read
 _LOWEST_ROOT = 0.15  # of a density. Below it, little time is left to gain.
 _LEVELS_IN_A_ROOT = (LEVELS - 1) / (1 - _LOWEST_ROOT)
-_STANDARD_ERRORS = 1
 _AIM = 0.92  # of the budget. The rest is for what the sample misses.
 
 
@@ -23,24 +23,31 @@ def level_of(density: float) -> int:
     return max(0, round((density**0.5 - _LOWEST_ROOT) * _LEVELS_IN_A_ROOT))
 
 
-def thresholds(scores: Tensor, text_blocks: int, densities: Tensor) -> Tensor:
-    """For [H, n] densities, the scores above which those shares of the video's pairs lie."""
-    columns = scores.shape[2] - text_blocks
-    total = scores.shape[1] * columns
-    pairs = evenly_spread(min(total, _RANKED), total, scores.device)
-    if text_blocks:
-        pairs += (pairs // columns + 1) * text_blocks
-    ranked = pad(scores.flatten(1).index_select(1, pairs).sort(descending=True).values, (0, 1), value=-torch.inf)
-    return ranked.gather(1, (densities * len(pairs)).round_().long())
+def ranked_pairs(blocks: int, text_blocks: int, device: torch.device) -> Tensor:
+    """A sample of the video's pairs of blocks, as indices into a head's scores."""
+    pairs = evenly_spread(min(blocks * blocks, _RANKED), blocks * blocks, device)
+    return pairs + (pairs // blocks + 1) * text_blocks if text_blocks else pairs
 
 
-def curves(squared_errors: Tensor, energy: Tensor) -> Tensor:
-    """Relative errors, from [H, rows, LEVELS] and the mean square of a row.
+def ranked(scores: Tensor, pairs: Tensor) -> Tensor:
+    """Falling thresholds for each head, of which the last keeps every pair."""
+    thresholds = scores.flatten(1).index_select(1, pairs).sort(descending=True).values
+    thresholds[:, -1].fill_(-torch.inf)
+    return thresholds
+
+
+def ranks_of(densities: Tensor, count: int) -> Tensor:
+    """Within `count` thresholds."""
+    return (densities * (count - 1)).round_().long()
+
+
+def curves(squared_errors: Tensor, sizes: Tensor) -> Tensor:
+    """Relative errors, from those of `Steps.measure` and the norm of each head's sample.
 
     Where a few rows hold most of the error, a sample mostly shows too little, so its standard error is added.
     """
     spread, mean = torch.std_mean(squared_errors, 1)
-    return mean.add_(spread, alpha=_STANDARD_ERRORS * squared_errors.shape[1] ** -0.5).div_(energy).sqrt_()
+    return mean.add_(spread, alpha=ROWS**-0.5).mul_(ROWS * CHANNEL_GROUPS).sqrt_().div_(sizes)
 
 
 def needed_levels(curves: Tensor, max_error: float) -> Tensor:
@@ -51,9 +58,8 @@ def needed_levels(curves: Tensor, max_error: float) -> Tensor:
 def errors_at(curves: Tensor, densities: Tensor) -> Tensor:
     """Interpolates each curve at its density."""
     place = ((densities.sqrt() - _LOWEST_ROOT) * _LEVELS_IN_A_ROOT).clamp(0, LEVELS - 1)[..., None]
-    return torch.lerp(curves.gather(-1, place.floor().long()), curves.gather(-1, place.ceil().long()), place.frac())[
-        ..., 0
-    ]
+    below, above = (curves.gather(-1, level.long()) for level in (place.floor(), place.ceil()))
+    return torch.lerp(below, above, place.frac())[..., 0]
 
 
 def shared_out(curves: Tensor, density: float) -> Tensor:

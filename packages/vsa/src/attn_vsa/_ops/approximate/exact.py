@@ -8,7 +8,6 @@ from torch import Tensor
 from attn_core import BlockSparseArgs
 from attn_vsa._ops.approximate.args import BLOCK
 from attn_vsa._ops.approximate.steps import Grouped
-from attn_vsa._ops.approximate.tokens import block_lengths
 
 
 def exact_on_copies(
@@ -20,7 +19,7 @@ def exact_on_copies(
 ) -> Tensor:
     """Writes to `out`, and returns the lse, [1, video tokens, H]. It copies one KV head at a time."""
     q, lse = grouped.q[0], out.new_empty(out.shape[:3], dtype=torch.promote_types(out.dtype, torch.float32))
-    group, lengths = q.shape[1] // grouped.k.shape[2], block_lengths(grouped.key_order)
+    group, lengths = q.shape[1] // grouped.k.shape[2], grouped.lengths
     for kv_head, slots in enumerate(grouped.key_order):
         k, v = (x[:, :, kv_head : kv_head + 1].index_select(1, slots.clamp(min=0)) for x in (grouped.k, grouped.v))
         heads = slice(kv_head * group, (kv_head + 1) * group)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from attn_vsa._ops.approximate import budget, dense, tokens
 from attn_vsa._ops.approximate.args import BLOCK, LEVELS, ApproximateArgs, Results
-from attn_vsa._ops.approximate.steps import CHANNEL_GROUPS, ROWS, Grouped, Sample, Steps
-from attn_vsa._ops.moments import Moments, moments_of, thinned
+from attn_vsa._ops.approximate.steps import ROWS, Grouped, Moments, Sample, Steps
 
 # A part of the heads has about so many query blocks. They fill a GPU, and the copies of one part stay small.
 _BLOCKS_OF_A_PART = 8192
@@ -21,11 +20,15 @@ class _Part(NamedTuple):
     args: ApproximateArgs
     moments: Moments
     heads: slice
+    text: Tensor | None
+    lengths: Tensor
+    pairs: Tensor
+    """Those whose scores are ranked."""
 
     def grouped(self, query_order: Tensor, key_order: Tensor) -> Grouped:
-        args = self.args
-        slots, text_blocks = tokens.key_slots(args, key_order)
-        return Grouped(args.video(args.q), args.k, args.v, query_order, slots, text_blocks, self.moments, args.scale)
+        args, text_blocks = self.args, 0 if self.text is None else len(self.text) // BLOCK
+        keys = tokens.key_slots(self.text, args.prefix, key_order), self.lengths, text_blocks
+        return Grouped(args.video(args.q), args.k, args.v, query_order, *keys, self.moments, args.scale)
 
 
 class _Grouping(NamedTuple):
@@ -33,14 +36,17 @@ class _Grouping(NamedTuple):
     key_order: Tensor
     curves: Tensor
     scores: Tensor | None = None
+    ranked: Tensor | None = None
 
 
-def _parts(args: ApproximateArgs) -> Iterator[_Part]:
-    heads, kv_heads = args.q.shape[2], args.k.shape[2]
-    count = min(kv_heads, max(1, heads * args.video_tokens // BLOCK // _BLOCKS_OF_A_PART))
-    moments = moments_of(thinned(args.video(args.q)), thinned(args.video(args.k)))
+def _parts(steps: Steps[Any], args: ApproximateArgs) -> Iterator[_Part]:
+    heads, kv_heads, blocks = args.q.shape[2], args.k.shape[2], -(-args.video_tokens // BLOCK)
+    count = min(kv_heads, max(1, heads * blocks // _BLOCKS_OF_A_PART))
+    moments, text = steps.moments(args.video(args.q), args.video(args.k)), tokens.text_slots(args)
+    lengths = tokens.block_lengths(text, args.video_tokens, args.q.device)
+    common = text, lengths, budget.ranked_pairs(blocks, len(lengths) - blocks, args.q.device)
     if count == 1:
-        yield _Part(args, moments, slice(0, heads))
+        yield _Part(args, moments, slice(0, heads), *common)
         return
     for number in range(count):
         of_k = slice(number * kv_heads // count, (number + 1) * kv_heads // count)
@@ -48,7 +54,7 @@ def _parts(args: ApproximateArgs) -> Iterator[_Part]:
         own: Any = {"q": args.q[:, :, of_q], "k": args.k[:, :, of_k], "v": args.v[:, :, of_k]}
         for name, part in (("query_order", of_q), ("key_order", of_k), ("curves", of_q)):
             own[name] = None if (x := getattr(args, name)) is None else x[:, part]
-        yield _Part(args._replace(**own), Moments(*(x[:, of_k] for x in moments)), of_q)
+        yield _Part(args._replace(**own), Moments(*(x[:, of_k] for x in moments)), of_q, *common)
 
 
 def _measured(steps: Steps[Any], part: _Part, candidates: list[tuple[Tensor, Tensor]]) -> list[_Grouping]:
@@ -56,18 +62,17 @@ def _measured(steps: Steps[Any], part: _Part, candidates: list[tuple[Tensor, Ten
     args, device = part.args, part.args.q.device
     rows = tokens.evenly_spread(ROWS, args.video_tokens, device)
     exact, heads = dense.exact_rows(steps, args, rows), args.q.shape[2]
-    energy = exact.square().sum(2).mean(0).div_(CHANNEL_GROUPS).clamp_(min=1e-30)[:, None]
-    levels = budget.levels(device).expand(heads, -1)
+    sizes = torch.linalg.vector_norm(exact, dim=(0, 2)).clamp_(min=1e-15)[:, None]
+    ranks = budget.ranks_of(budget.levels(device), len(part.pairs))
     block_of_slot = (torch.arange(args.video_tokens, dtype=torch.int32, device=device) // BLOCK).expand(heads, -1)
 
     def measure(query_order: Tensor, key_order: Tensor) -> _Grouping:
         grouped = part.grouped(query_order, key_order)
         packed = steps.pack(grouped, False)
         scores = steps.score(grouped, packed)
-        blocks = torch.zeros_like(query_order).scatter_(1, query_order.long(), block_of_slot).index_select(1, rows)
-        thresholds = budget.thresholds(scores, grouped.text_blocks, levels)
-        errors = steps.measure(grouped, packed, scores, thresholds, Sample(rows, blocks, exact))
-        return _Grouping(query_order, key_order, budget.curves(errors, energy), scores)
+        ranked, blocks = budget.ranked(scores, part.pairs), block_of_slot.scatter(1, query_order, block_of_slot)
+        errors = steps.measure(grouped, packed, scores, ranked.index_select(1, ranks), Sample(rows, blocks, exact))
+        return _Grouping(query_order, key_order, budget.curves(errors, sizes), scores, ranked)
 
     return [measure(*orders) for orders in candidates]
 
@@ -113,7 +118,8 @@ def _attend(
     grouped = part.grouped(grouping.query_order.masked_fill(is_dense[:, None], -1), grouping.key_order)
     packed = steps.pack(grouped, True)
     scores = steps.score(grouped, packed) if grouping.scores is None else grouping.scores
-    thresholds = budget.thresholds(scores, grouped.text_blocks, densities[:, None])
+    ranked = budget.ranked(scores, part.pairs) if grouping.ranked is None else grouping.ranked
+    thresholds = ranked.gather(1, budget.ranks_of(densities, len(part.pairs))[:, None])
     steps.attend(grouped, packed, scores, thresholds.masked_fill_(is_dense[:, None], torch.inf), part.args.video(out))
     if not part.args.with_state:
         return densities
@@ -128,7 +134,7 @@ def approximate(steps: Steps[Any], args: ApproximateArgs) -> Results:
         out = dense.dense_rows(steps, args, all_heads) if q.numel() else q.new_empty(q.shape)
         return out, state[0].fill_(1), state[1].zero_(), state[2].zero_(), state[3].zero_(), state[4].zero_()
 
-    parts = [list(_parts(args.sample(number))) for number in range(len(q))]
+    parts = [list(_parts(steps, args.sample(number))) for number in range(len(q))]
     groupings = [[_grouping(steps, part) for part in own] for own in parts]
     curves = [_joined([each.curves for each in own]) for own in groupings]
     densities, is_dense = zip(*(_densities(args, each) for each in curves), strict=True)

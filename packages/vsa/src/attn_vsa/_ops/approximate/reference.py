@@ -11,11 +11,21 @@ from attn_vsa._ops.approximate.args import BLOCK, ApproximateArgs, Results
 from attn_vsa._ops.approximate.exact import exact_on_copies
 from attn_vsa._ops.approximate.steps import (
     CHANNEL_GROUPS,
+    SAMPLES,
     Grouped,
+    Moments,
     Pooled,
     Sample,
     Steps,
 )
+
+
+def moments_of(q: Tensor, k: Tensor) -> Moments:
+    numbers, group = torch.arange(SAMPLES, device=k.device), q.shape[2] // k.shape[2]
+    tokens = (numbers * 2654435769 % 2**32) * k.shape[1] >> 32  # in steps of the golden section
+    queries = q.unflatten(2, (-1, group)).transpose(2, 3)[:, tokens, numbers % group].float().nan_to_num(0, 0, 0)
+    (q_variance, q_mean), keys = torch.var_mean(queries, 1, correction=0), k[:, tokens].float().nan_to_num(0, 0, 0)
+    return Moments(q_mean, q_variance, keys.mean(1), torch.ones_like(q_mean))
 
 
 def _sorted(x: Tensor) -> Tensor:
@@ -100,7 +110,7 @@ def measure(grouped: Grouped, pooled: Pooled, scores: Tensor, thresholds: Tensor
         )
         outputs, lse = (logits.softmax(2) @ v).transpose(0, 1), logits.logsumexp(2).T
         if_skipped, values, moves = _pooled_terms(grouped, pooled, head, sample.tokens)
-        is_kept = scores[head, sample.blocks[head], None] > thresholds[head, :, None]
+        is_kept = scores[head, sample.blocks[head, sample.tokens], None] > thresholds[head, :, None]
         weights = torch.where(is_kept, lse[:, None], if_skipped[:, None]).softmax(2)
         kept, skipped = weights * is_kept, weights * ~is_kept
         out = kept @ outputs + skipped @ values + skipped.sum(2, keepdim=True) * moves[:, None]
@@ -128,7 +138,7 @@ def attend(grouped: Grouped, pooled: Pooled, scores: Tensor, thresholds: Tensor,
         out[0, tokens, head] = joined.to(out.dtype).clamp(-limit, limit).where(order[:, None] >= 0, exact)
 
 
-STEPS = Steps(sort, pack, score, measure, attend, _block_sparse)
+STEPS = Steps(moments_of, sort, pack, score, measure, attend, _block_sparse)
 
 
 @custom_op("attn_vsa::reference_approximate")

@@ -10,13 +10,25 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from attn_core import BlockSparseArgs
-from attn_vsa._ops.moments import Moments
 
 Packed = TypeVar("Packed")
 """What a backend keeps of the keys and values in the order of their blocks."""
 
 ROWS, CHANNEL_GROUPS = 256, 4
 """The error is measured on so many rows. Each quarter of them stands for a quarter of the channels."""
+SAMPLES = 256
+"""So many tokens give the moments."""
+
+
+class Moments(NamedTuple):
+    """Of the channels. Each is contiguous fp32 [B, Hkv, D]. The queries of a group count together."""
+
+    q_mean: Tensor
+    q_variance: Tensor
+    k_mean: Tensor
+    """Softmax does not change if every key loses it, and the rest takes fewer bits."""
+    balance: Tensor
+    """q is multiplied and k divided by it before they are quantised, so that both share a large channel's burden."""
 
 
 class Grouped(NamedTuple):
@@ -29,6 +41,8 @@ class Grouped(NamedTuple):
     """int32 [H, video tokens]. -1 marks rows that are left alone."""
     key_order: Tensor
     """int32 [Hkv, key blocks x 64]. -1 fills the end of a block."""
+    lengths: Tensor
+    """int32 [key blocks]."""
     text_blocks: int
     """So many leading key blocks hold the prefix and the suffix."""
     moments: Moments
@@ -46,7 +60,7 @@ class Pooled(NamedTuple):
     """[Hkv, key blocks, D], as is `values`."""
     values: Tensor
     bias: Tensor
-    """fp32 [Hkv, key blocks]."""
+    """[Hkv, key blocks]. A backend may fold the scale into the keys, and choose the base and padding of this."""
     covariance: Tensor
     """[Hkv, D, D]. To first order, another query moves a pooled value by `(q - q_mean) @ covariance`."""
 
@@ -55,13 +69,15 @@ class Sample(NamedTuple):
     tokens: Tensor
     """int64 [ROWS], within the video."""
     blocks: Tensor
-    """int32 [H, ROWS]: their query blocks."""
+    """int32 [H, video tokens]: the query block of every token."""
     exact: Tensor
     """fp32 [ROWS, H, D]: their rows of dense attention."""
 
 
 @dataclass(frozen=True)
 class Steps(Generic[Packed]):
+    moments: Callable[[Tensor, Tensor], Moments]
+    """Of q and k."""
     sort: Callable[[list[Tensor]], Tensor]
     """From [1, N, heads, D] tensors to int32 [all their heads, N]: orders in which each block has similar tokens."""
     pack: Callable[[Grouped, bool], Packed]

@@ -33,20 +33,27 @@ def text_lengths(args: ApproximateArgs) -> list[Tensor | int]:
     return [room if lengths is None else lengths.clamp(0, room) for lengths, room in pairs]
 
 
-def key_slots(args: ApproximateArgs, order: Tensor) -> tuple[Tensor, int]:
-    """`Grouped.key_order` from the order within the video, and the number of text blocks."""
-    text_blocks = -(-(args.prefix + args.suffix) // BLOCK)
-    video = pad(order + args.prefix if args.prefix else order, (0, -order.shape[1] % BLOCK), value=-1)
-    if not text_blocks:
-        return video, 0
-    (prefix, suffix), slot = text_lengths(args), torch.arange(text_blocks * BLOCK, device=order.device)
-    text = slot.where(slot < prefix, slot - prefix + args.prefix + args.video_tokens).where(slot < prefix + suffix, -1)
-    return torch.cat([text.int().expand(len(order), -1), video], 1), text_blocks
+def text_slots(args: ApproximateArgs) -> Tensor | None:
+    """The start of one sample's `Grouped.key_order`: the tokens of the prefix and suffix that are seen, in whole blocks."""
+    if not (blocks := -(-(args.prefix + args.suffix) // BLOCK)):
+        return None
+    (prefix, suffix), slot = text_lengths(args), torch.arange(blocks * BLOCK, device=args.q.device)
+    return (
+        slot.where(slot < prefix, slot - prefix + args.prefix + args.video_tokens)
+        .where(slot < prefix + suffix, -1)
+        .int()
+    )
 
 
-def block_lengths(slots: Tensor) -> Tensor:
-    """Of a `Grouped.key_order`."""
-    return (slots[0] >= 0).view(-1, BLOCK).sum(1, dtype=torch.int32)
+def key_slots(text: Tensor | None, prefix: int, order: Tensor) -> Tensor:
+    """`Grouped.key_order`, from the order within the video."""
+    video = pad(order + prefix if prefix else order, (0, -order.shape[1] % BLOCK), value=-1)
+    return video if text is None else torch.cat([text.expand(len(order), -1), video], 1)
+
+
+def block_lengths(text: Tensor | None, tokens: int, device: torch.device) -> Tensor:
+    of_video = torch.arange(tokens, 0, -BLOCK, dtype=torch.int32, device=device).clamp_(max=BLOCK)
+    return of_video if text is None else torch.cat([(text >= 0).view(-1, BLOCK).sum(1, dtype=torch.int32), of_video])
 
 
 def evenly_spread(count: int, total: int, device: torch.device) -> Tensor:

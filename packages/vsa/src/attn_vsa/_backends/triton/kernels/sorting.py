@@ -12,6 +12,7 @@ from attn_vsa._backends.triton.kernels.tiles import (
     kernel,
     load_tile,
     scatter,
+    spread_tokens,
 )
 
 
@@ -28,23 +29,17 @@ def _orthonormal(basis: Float, WIDTH: tl.constexpr) -> Float:
     return basis
 
 
-@triton.jit
-def _spread_tokens(part: Int, parts: Int, count: Int, ROWS: tl.constexpr) -> Int:
-    """One of some interleaved parts of an even sample of `count`."""
-    return ((tl.arange(0, ROWS) * parts + part).to(tl.int64) * count // (ROWS * parts)).to(tl.int32)
-
-
 @kernel
 def find_basis(x: Ptr, x_s: Int, x_h: Int, bases: Ptr, keys: Int, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """One step of subspace iteration on a sample, from WIDTH of its tokens. The last row of a head's result is its mean."""
-    head, PARTS = tl.program_id(0).to(tl.int64), 8
+    head = tl.program_id(0).to(tl.int64)
     x += head * x_h
-    mean = tl.sum(gather(x, x_s, _spread_tokens(0, 1, keys, 64), DIM).to(tl.float32), 0) / 64
-    start = gather(x, x_s, _spread_tokens(1, 3, keys, WIDTH), DIM).to(tl.float32) - mean
+    mean = tl.sum(gather(x, x_s, spread_tokens(keys, 64), DIM).to(tl.float32), 0) / 64
+    start = gather(x, x_s, spread_tokens(keys, WIDTH, 64), DIM).to(tl.float32) - mean
     start = (start / (tl.max(tl.abs(start), 1)[:, None] + 1e-30)).to(bases.dtype.element_ty)
     basis = tl.zeros([WIDTH, DIM], tl.float32)
-    for part in range(PARTS):
-        rows = (gather(x, x_s, _spread_tokens(part, PARTS, keys, 64), DIM).to(tl.float32) - mean).to(start.dtype)
+    for part in range(8):
+        rows = (gather(x, x_s, spread_tokens(keys, 64, part * 64), DIM).to(tl.float32) - mean).to(start.dtype)
         basis = tl.dot(tl.dot(start, rows.T).to(start.dtype), rows, basis)
     bases += head * (WIDTH + 1) * DIM + tl.arange(0, DIM)
     tl.store(bases + tl.arange(0, WIDTH)[:, None] * DIM, _orthonormal(basis, WIDTH).to(start.dtype))
@@ -66,7 +61,15 @@ def project(
 
 @kernel
 def halve(
-    features: Ptr, order: Ptr, halved: Ptr, codes: Ptr, keys: Int, nodes: Int, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+    features: Ptr,
+    order: Ptr,
+    halved: Ptr,
+    codes: Ptr,
+    keys: Int,
+    nodes: Int,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SAMPLES: tl.constexpr,
 ) -> None:
     """A program takes one node of a level, which is a run of whole blocks, from `order` to `halved`."""
     head, node, blocks = (
@@ -81,17 +84,19 @@ def halve(
     order, halved, codes = order + head * keys + first, halved + head * keys + first, codes + head * keys + first
 
     # The direction between the two halves of a sample, improved from that of its farthest token.
-    sample = gather(features, WIDTH, tl.load(order + _spread_tokens(0, 1, count, 128)), WIDTH).to(tl.float32)
-    mean = tl.sum(sample, 0) / 128
+    sample = gather(features, WIDTH, tl.load(order + tl.arange(0, SAMPLES) * count.to(tl.int64) // SAMPLES), WIDTH).to(
+        tl.float32
+    )
+    mean = tl.sum(sample, 0) / SAMPLES
     sample -= mean
-    signs = (tl.arange(0, 128) == tl.argmax(tl.sum(sample * sample, 1), 0)).to(tl.float32)
+    signs = (tl.arange(0, SAMPLES) == tl.argmax(tl.sum(sample * sample, 1), 0)).to(tl.float32)
     for _ in tl.static_range(5):
         direction = tl.sum(sample * signs[:, None], 0)
         along = tl.sum(sample * direction, 1)
         signs = tl.where(along < 0, -1.0, 1.0)
 
     # Count the tokens in 64 bins along it. The median lies within a standard deviation of the mean.
-    direction *= 20 * tl.rsqrt(tl.sum(along * along, 0) / 128 + 1e-30)
+    direction *= 20 * tl.rsqrt(tl.sum(along * along, 0) / SAMPLES + 1e-30)
     shift, histogram = 32 - tl.sum(mean * direction, 0), tl.zeros([64], tl.int32)
     for start in range(0, count, CHUNK):
         at = start + tl.arange(0, CHUNK)

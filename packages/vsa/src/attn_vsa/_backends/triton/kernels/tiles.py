@@ -32,6 +32,8 @@ UNSPECIALISED = (
     "blocks",
     "text_blocks",
     "nodes",
+    "slots",
+    "spacing",
 )
 kernel = specialised_but_for(UNSPECIALISED)
 
@@ -62,6 +64,13 @@ def load_tokens(order: Ptr, first: Int, slots: Int, length: Int, TILE: tl.conste
     at = first + tl.arange(0, TILE)
     tokens = tl.load(order + at, at < slots, -1)
     return tl.where(tokens < length, tokens, -1)
+
+
+@triton.jit
+def spread_tokens(count: Int, ROWS: tl.constexpr, first: Int = 0) -> Int:
+    """A sample of `count` tokens in steps of their golden section. It is even, and follows no side of a video."""
+    fractions = (first + tl.arange(0, ROWS)).to(tl.int64) * 2654435769 & 0xFFFFFFFF
+    return (fractions * count >> 32).to(tl.int32)
 
 
 @triton.jit
