@@ -1,10 +1,14 @@
 import importlib
 import json
 import re
+import runpy
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
+import typer
 from safetensors.torch import save_file
 
 from attn_vsa._bench import block_sparse, peers
@@ -20,7 +24,7 @@ def error_in(report):
 
 def test_the_demo_reports_and_draws(attn, tmp_path):
     report = attn("demo")
-    assert "backend  reference" in report
+    assert "backend  vsa.cpu" in report
     assert 0 < error_in(report) < 5
     assert (tmp_path / "attn-results/vsa.png").read_bytes().startswith(b"\x89PNG")
 
@@ -61,6 +65,40 @@ def test_the_users_own_tensors(attn, tmp_path, content, grid):
     assert error_in(attn("demo", "--input", "mine.safetensors", "--grid", grid)) > 10
 
 
+def test_the_methods_are_compared_on_the_users_own_tensors(attn, tmp_path):
+    qkv = clip.moving_clip((8, 12, 16), 1, 32, CPU)
+    save_file(dict(zip("qkv", qkv, strict=True)), tmp_path / "mine")
+    report = attn("demo", "--input", "mine", "--grid", "8,12,16")
+    dropped, pooled = (
+        [float(x) for x in re.findall(r"([\d.]+)%", re.search(f"{name}_attention.*", report)[0])]
+        for name in ("video_sparse", "approximate")
+    )
+    assert pooled == sorted(pooled, reverse=True)
+    assert all(ours < theirs for ours, theirs in zip(pooled, dropped, strict=True))
+    assert (tmp_path / "attn-results/errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_example_on_a_tiny_vjepa(tmp_path, capsys):
+    transformers, av = pytest.importorskip("transformers"), pytest.importorskip("av")
+    sizes = {"crop_size": 128, "hidden_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = transformers.VJEPA2Config(
+        **sizes, pred_hidden_size=24, pred_num_attention_heads=1, pred_num_hidden_layers=1
+    )
+    transformers.VJEPA2Model(config).save_pretrained(tmp_path)
+    with av.open(tmp_path / "clip.mp4", "w") as file:
+        stream = file.add_stream("mpeg4", width=96, height=160)
+        for image in torch.randint(256, (5, 160, 96, 3), dtype=torch.uint8):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(image.numpy())))
+        file.mux(stream.encode())
+    example = partial(runpy.run_path(str(Path(__file__).parents[2] / "examples/vjepa2.py"))["main"], frames=8)
+    example(tmp_path / "clip.mp4", density=1, checkpoint=str(tmp_path))
+    assert error_in(capsys.readouterr().out) == 0
+    example(tmp_path / "clip.mp4", density=0.25, checkpoint=str(tmp_path))
+    assert re.search(r"\(4, 8, 8\), 2 layers.*density  2\d", capsys.readouterr().out, re.DOTALL)
+    with pytest.raises(typer.BadParameter, match="is no video"):
+        example(tmp_path / "config.json", checkpoint=str(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("content", "arguments", "message"),
     [
@@ -90,7 +128,7 @@ def test_the_bench_runs_on_a_cpu(attn, tmp_path):
     assert "vsa-ragged: It needs a GPU." in attn("bench", "vsa-forward", "vsa-ragged", "vsa-whole", "--rounds", 1)
     forward = json.loads((tmp_path / "attn-results/bench.json").read_text())["suites"][0]
     entries = [entry for row in forward["rows"] for entry in row["entries"]]
-    assert [entry["name"] for entry in entries] == ["reference", "sdpa"] * 2
+    assert [entry["name"] for entry in entries] == ["vsa.cpu", "sdpa"] * 2
     assert all(0 < entry["error"] < 1e-2 for entry in entries)
 
 

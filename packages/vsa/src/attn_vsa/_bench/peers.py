@@ -172,6 +172,10 @@ def fastvideo_whole_op() -> tuple[dict[str, WholeOp], str]:
     return {"fastvideo": prepare} if function else {}, note
 
 
+def sol_attention() -> tuple[Callable[..., Tensor] | None, str]:
+    return _from("comfy-kitchen", "comfy_kitchen", "sol_attn")
+
+
 def cudnn(video: Video) -> Callable[[], Tensor]:
     def run() -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in video.inputs)

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attn_core import explain
 from attn_core.plugin import bench, cli, default_device
 from attn_vsa._attention import checked_topk, video_sparse_attention
-from attn_vsa._demo import clip, picture, user_input
+from attn_vsa._demo import clip, comparison, picture, user_input
 from attn_vsa._ops.tiling import Tiling, Triple
 
 _TILE = (4, 4, 4)
@@ -44,7 +44,7 @@ def demo(
     grid_text: Annotated[str | None, typer.Option("--grid", metavar="T,Y,X", help="The token grid.")] = None,
     sparsity: Annotated[float, typer.Option(help="The share of tiles to drop.")] = 0.8,
     backend: Annotated[str | None, typer.Option(help="Pin this backend.")] = None,
-    out: Annotated[Path, cli.path_option(help="Folder for the picture, vsa.png.")] = Path("attn-results"),
+    out: Annotated[Path, cli.path_option(help="Folder for the pictures.")] = Path("attn-results"),
 ) -> None:
     """Run Video Sparse Attention on a generated clip or your own tensors, beside dense attention."""
     device = default_device()
@@ -74,3 +74,8 @@ def demo(
         error=f"{error:.2%} against dense attention (relative L2)",
         picture=out / "vsa.png",
     )
+    if file is not None:
+        compared = comparison.compare(q, k, v, grid, exact)
+        compared.save(out / "errors.png")
+        cli.say(f"Each method's mean error over the heads, drawn in {out / 'errors.png'}", "bold")
+        cli.say(compared.table())

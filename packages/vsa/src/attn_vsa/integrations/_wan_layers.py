@@ -1,11 +1,12 @@
 """Finds a transformer of the Wan family within its wrappers, and names its blocks."""
 
 from collections.abc import Collection
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
 from attn_core.plugin import checks
+from attn_vsa.integrations._run import layer_numbers
 
 
 def unwrapped(transformer: Any) -> Any:
@@ -31,13 +32,5 @@ def blocks(model: Any) -> dict[str, Any]:
 
 
 def dense_blocks(model: Any, layers: int | Collection[int]) -> set[str]:
-    count, given = len(model.blocks), cast(Any, layers)
-    numbers = range(given) if checks.is_int(given) and given >= 0 else given
-    is_collection = isinstance(numbers, (range, list, tuple, set, frozenset))
-    if not is_collection or not all(checks.is_int(n) and -count <= n < count for n in numbers):
-        raise ValueError(
-            f"dense_layers is {layers!r}; it takes a number of first layers from 0 to {count}, "
-            f"or a list of indices from {-count} to {count - 1}"
-        )
-    dense, controlled = {n % count for n in numbers}, sorted(model.config.get("vace_layers", ()))
+    dense, controlled = layer_numbers(layers, len(model.blocks)), sorted(model.config.get("vace_layers", ()))
     return {f"blocks.{n}" for n in dense} | {f"vace_blocks.{at}" for at, n in enumerate(controlled) if n in dense}

@@ -1,4 +1,4 @@
-"""VSA for diffusers' Wan transformers. See docs/integrations/diffusers.md."""
+"""Approximate attention for diffusers' video models, and VSA for its Wan transformers. See docs/integrations/diffusers.md."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
@@ -11,9 +11,24 @@ from attn_vsa._attention import checked_sparsity, checked_tile
 from attn_vsa._ops.coarse import topk_for
 from attn_vsa._ops.tiling import Triple, count_blocks
 from attn_vsa.integrations import _offloading, _wan_adapters, _wan_gates, _wan_layers
+from attn_vsa.integrations._diffusers_approximation import (
+    ApproximationControl,
+    disable_approximate_attention,
+    enable_approximate_attention,
+)
+from attn_vsa.integrations._report import Entry, Report
 from attn_vsa.integrations._wan_processor import Step, WanVsaProcessor, hide_step, restore_processor
 
-__all__ = ["VsaControl", "disable_vsa", "enable_vsa"]
+__all__ = [
+    "ApproximationControl",
+    "Entry",
+    "Report",
+    "VsaControl",
+    "disable_approximate_attention",
+    "disable_vsa",
+    "enable_approximate_attention",
+    "enable_vsa",
+]
 
 _ATTRIBUTE = "_attn_vsa_control"
 
