@@ -149,7 +149,7 @@ def approximate_attention(
         prefix_lengths,
         suffix_lengths,
         checks.checked_scale(scale, operator.index(q.shape[3])),
-        *((None, None, None) if state is None else (state.query_order, state.key_order, state.curves)),
+        *((None, None) if state is None else (state.order, state.curves)),
         return_state,
     )
     out, *chosen = resolve(args, backend)(args)

@@ -51,11 +51,18 @@ def test_each_head_gets_its_own_grouping_and_density(backend):
     assert errors.max() < 0.055
     assert ((state.error - errors).abs() < 0.01).all()
     in_space = tokens.spatial_order(GRID, LENGTH, errors.device)
-    assert [torch.equal(order, in_space) for order in state.key_order[0, :2]] == [False, True]
+    assert [torch.equal(order, in_space) for order in state.order[0, :2]] == [False, True]
     similar, local, noise = state.density[0].tolist()
     assert similar < 0.3
     assert local < 0.6
     assert noise > 0.9
+
+
+def test_a_few_rows_that_look_only_at_themselves_are_not_missed(backend):
+    inputs = inputs_for(backend)
+    q, k, v = clustered(inputs, 1, 4000, 1, 1)
+    q[:, 11::400] = k[:, 11::400] = 1.5 * inputs.normal(1, 10, 1, 64)
+    assert run([q, k, v], backend)[0].max() < 0.055
 
 
 def test_the_error_falls_as_the_density_rises(backend):
@@ -177,7 +184,7 @@ def test_a_carried_state_keeps_the_grouping_and_the_error_is_still_checked(backe
     out, first = approximate_attention(*qkv, density=0.3, return_state=True, backend=backend)
     assert torch.equal(approximate_attention(*qkv, density=0.3, state=first, backend=backend), out)
     errors, second = run(clustered(inputs, 1, 1500, 2, 2), backend, state=first)
-    assert torch.equal(second.key_order, first.key_order)
+    assert torch.equal(second.order, first.order)
     assert errors.max() < 0.06
     assert second.density.min() > 0.6
 
@@ -234,7 +241,7 @@ def test_bad_input(options, message):
 def test_gradients_and_a_state_of_other_shapes_are_refused():
     q, k, v = torch.randn(3, 1, 130, 2, 8)
     _, state = approximate_attention(q, k, v, return_state=True)
-    with pytest.raises(ValueError, match=r"state.query_order has shape \(1, 2, 130\); .*\(1, 2, 129\)"):
+    with pytest.raises(ValueError, match=r"state.order has shape \(1, 2, 130\); .*\(1, 2, 129\)"):
         approximate_attention(q, k, v, prefix=1, state=state)
     with pytest.raises(ValueError, match="k requires gradients"):
         approximate_attention(q, k.clone().requires_grad_(), v)

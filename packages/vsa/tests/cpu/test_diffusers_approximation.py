@@ -186,7 +186,7 @@ def with_first_block_cache(model, _):
 FEATURES = {
     "lora": with_lora,
     "fused qkv": lambda model, _: model.fuse_qkv_projections(),
-    "sequential offload": lambda _, pipeline: pipeline.enable_sequential_cpu_offload(device="cpu"),
+    "sequential offload": lambda model, _: pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu")),
     "group offload": lambda model, _: model.enable_group_offload("cpu", num_blocks_per_group=1),
     "fp8 layers": lambda model, _: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
     "first-block cache": with_first_block_cache,

@@ -100,6 +100,7 @@ class Forward {
   }
 
   // Folds in a run of full tiles, of which the first has arrived. Each tile's softmax overlaps the last one's P V.
+  // All four warps must issue the same MMAs, so the run's end cannot depend on what a warp finds to have arrived.
   __device__ LoadInfo attend_pipelined(LoadInfo info) {
     uint32_t weights[kTile / 4];
     LoadInfo next;
@@ -115,9 +116,10 @@ class Forward {
       result_.to_weights(logits, weights);
     }
 
-    for (bool goes_on = consumer_.is_loaded_and_full(next); goes_on;) {
+    while (next.content() == kTile && next.is_close_behind(info)) {
       typename Q::Score scores[kTile / 2];
       float logits[kTile / 2];
+      consumer_.wait(kKeys, next);
       const float2 scales = q_.scales(p_, consumer_, next);
       issue_scores(next, scores);
       issue_values(info, weights);
@@ -129,7 +131,6 @@ class Forward {
       const bool must_move = take_scores(next, scores, logits, scales);
       if (must_move) factors = result_.move_offset(logits);
       result_.exponentiate(logits);
-      goes_on = consumer_.is_loaded_and_full(after);
       finish_values(info);
       if (must_move) result_.rescale(factors);
       result_.round(logits, weights);

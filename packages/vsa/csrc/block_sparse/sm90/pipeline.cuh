@@ -51,6 +51,8 @@ struct LoadInfo : Shape {
   __device__ uint32_t stage(Operand operand) const { return bits >> (12 + 4 * operand) & 7; }
   __device__ uint32_t stage_parity(Operand operand) const { return bits >> (15 + 4 * operand) & 1; }
   __device__ uint32_t place() const { return bits % kPlaces; }
+  // Whether this load's K can arrive while the V stage of an earlier one is still held.
+  __device__ bool is_close_behind(LoadInfo earlier) const { return (bits - earlier.bits) % kPlaces <= kStages<kKeys>; }
   __device__ uint32_t place_parity() const { return bits / kPlaces & 1; }
 };
 

@@ -180,8 +180,8 @@ def enable_approximate_attention(
             transformer alone cannot know how many steps there are, so it takes only a number, by default 5.
         dense_layers: the number of first layers, or the indices of the layers, that stay dense. By default the first.
         min_tokens: a latent with fewer stays dense.
-        regroup_steps: a layer keeps its grouping of the tokens for so many steps. That is faster, and holds 8 bytes
-            for each token, head and layer, and twice that with two passes for guidance.
+        regroup_steps: a layer keeps its grouping of the tokens for so many steps. That is faster, and holds 4 bytes
+            for each token, KV head and layer, and twice that with two passes for guidance.
         backend: as for `approximate_attention`.
     """
     pipeline, transformers = _transformers(pipeline_or_transformer)

@@ -112,16 +112,16 @@ class LayerForward:
         self._forward = module.forward
         with torch.inference_mode(False):
             self._number = torch.tensor([number], device="cpu")
-        module.forward = self
+        module.forward = self._call  # Dynamo would compile a callable object for each layer, but not a method
 
     def remove(self) -> None:
         """If another library has wrapped it since, it stays, and only passes calls on."""
-        if vars(self._module).get("forward") is self:
+        if vars(self._module).get("forward") == self._call:
             del self._module.forward
             if self._had_its_own:
                 self._module.forward = self._forward
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
         if not self._model.is_sparse:
             return self._forward(*args, **kwargs)
 

@@ -14,7 +14,7 @@ from attn_vsa._backends.triton import block_sparse, int8, tuning
 from attn_vsa._backends.triton.arguments import grid
 from attn_vsa._ops.approximate import pipeline
 from attn_vsa._ops.approximate.args import BLOCK, LEVELS, ApproximateArgs, Results
-from attn_vsa._ops.approximate.steps import CHANNEL_GROUPS, ROWS, Grouped, Pooled, Sample, Steps
+from attn_vsa._ops.approximate.steps import CHANNEL_GROUPS, QUERY_SHARE, ROWS, Grouped, Pooled, Sample, Steps
 
 _FEATURES = 32
 
@@ -37,19 +37,15 @@ def _order(order: Tensor) -> tuple[Tensor, int]:
     return order, order.stride(0)
 
 
-def sort(tensors: list[Tensor]) -> Tensor:
+def sort(q: Tensor, k: Tensor) -> Tensor:
     from attn_vsa._backends.triton.kernels import sorting
 
-    first, counts = tensors[0], [x.shape[2] for x in tensors]
-    (_, tokens, _, dim), heads = first.shape, sum(counts)
-    features = first.new_empty(heads, tokens, _FEATURES, dtype=tuning.pooled_dtype(first))
-    for x, own in zip(tensors, features.split(counts), strict=True):
-        bases = features.new_empty(len(own), _FEATURES + 1, dim)
-        sorting.find_basis[(len(own),)](*_heads(x), bases, tokens, dim, _FEATURES)
-        sorting.project[grid(x, 128)](*_heads(x), bases, own, tokens, len(own), dim, _FEATURES)
-
-    order = torch.arange(tokens, dtype=torch.int32, device=first.device).repeat(heads, 1)
-    halved, codes = torch.empty_like(order), torch.empty_like(order, dtype=torch.int8)
+    (_, tokens, heads, dim), both = k.shape, (*_heads(q), *_heads(k))
+    features = k.new_empty(heads, tokens, _FEATURES, dtype=tuning.pooled_dtype(k))
+    bases, codes = features.new_empty(heads, _FEATURES + 1, 2 * dim), k.new_empty(heads, tokens, dtype=torch.int8)
+    order, halved = (torch.empty_like(codes, dtype=torch.int32) for _ in range(2))
+    sorting.find_basis[(heads,)](*both, bases, tokens, dim, _FEATURES, QUERY_SHARE, num_warps=8, num_stages=1)
+    sorting.project[grid(k, BLOCK)](*both, bases, features, order, tokens, heads, dim, _FEATURES)
     for level in range(((tokens - 1) // BLOCK).bit_length()):
         config = tuning.halve(tokens >> level)
         sorting.halve[(heads << level,)](features, order, halved, codes, tokens, 1 << level, _FEATURES, **config)
@@ -57,9 +53,9 @@ def sort(tensors: list[Tensor]) -> Tensor:
     return order
 
 
-def pack(grouped: Grouped, with_values: bool) -> Packed:
+def pack(grouped: Grouped) -> Packed:
     pooling = grouped.text_blocks, grouped.scale
-    return Packed._make(int8.pack(grouped.k, grouped.v, grouped.key_order, grouped.moments, with_values, pooling))
+    return Packed._make(int8.pack(grouped.k, grouped.v, grouped.key_order, grouped.moments, True, pooling))
 
 
 def score(grouped: Grouped, packed: Packed) -> Tensor:

@@ -49,12 +49,12 @@ def int8_forward(q: torch.Tensor, block_size: int) -> Config:
 
 
 def pack(k: torch.Tensor) -> Config:
-    return {"DIM": k.shape[3], "num_warps": 4}
+    return {"DIM": k.shape[3], "num_warps": k.shape[3] // 64}
 
 
 def halve(tokens: int) -> Config:
     """For nodes of so many tokens. There are few of the large ones."""
-    chunk, samples, warps = (2048, 128, 16) if tokens > 2048 else (256, 128, 4) if tokens > 512 else (64, 64, 1)
+    chunk, samples, warps = (2048, 128, 16) if tokens > 2048 else (512, 128, 4) if tokens > 512 else (64, 64, 1)
     return {"CHUNK": chunk, "SAMPLES": samples, "num_warps": warps}
 
 
@@ -63,7 +63,7 @@ def score(q: torch.Tensor) -> Config:
 
 
 def add_skipped(q: torch.Tensor) -> Config:
-    return {"DIM": q.shape[3], "ROWS": 128, "KEYS": 32 if _cramped(q) else 64, "num_stages": 3, "num_warps": 8}
+    return {"DIM": q.shape[3], "ROWS": 64, "KEYS": 32 if _cramped(q) else 64, "num_stages": 2, "num_warps": 4}
 
 
 def attend_each_block() -> Config:

@@ -20,21 +20,18 @@ class Approximation(NamedTuple):
     """fp32 [B, H]: the share of the video's pairs of blocks that were computed exactly. It is 1 for a dense head."""
     error: Tensor
     """fp32 [B, H]: the relative L2 error of the video's rows, estimated from a sample of them."""
-    query_order: Tensor
-    """int32 [B, H, video tokens]: each run of 64 is a block."""
-    key_order: Tensor
-    """int32 [B, Hkv, video tokens]."""
+    order: Tensor
+    """int32 [B, Hkv, video tokens]: each run of 64 is a block, of queries and of keys."""
     curves: Tensor
     """fp32 [B, H, 64]: the estimated error at rising densities."""
 
     @staticmethod
     def shapes(q: Tensor, k: Tensor, tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        (batch, _, heads, _), floats, ints = q.shape, torch.float32, torch.int32
-        orders = [((batch, count, tokens), ints) for count in (heads, k.shape[2])]
-        return [((batch, heads), floats), ((batch, heads), floats), *orders, ((batch, heads, LEVELS), floats)]
+        each_head, order = (q.shape[0], q.shape[2]), (q.shape[0], k.shape[2], tokens)
+        return [*[(each_head, torch.float32)] * 2, (order, torch.int32), ((*each_head, LEVELS), torch.float32)]
 
 
-Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class ApproximateArgs(NamedTuple):
@@ -52,9 +49,8 @@ class ApproximateArgs(NamedTuple):
     prefix_lengths: Tensor | None
     suffix_lengths: Tensor | None
     scale: float
-    query_order: Tensor | None = None
-    """This and the next two are those of a carried state."""
-    key_order: Tensor | None = None
+    order: Tensor | None = None
+    """This and the next are those of a carried state."""
     curves: Tensor | None = None
     with_state: bool = False
 
@@ -70,6 +66,13 @@ class ApproximateArgs(NamedTuple):
         if len(self.q) == 1:
             return self
         return self._make(x[number : number + 1] if isinstance(x, Tensor) else x for x in self)
+
+    def heads(self, of_q: slice, of_k: slice) -> "ApproximateArgs":
+        """The same call for some KV heads, and their query heads."""
+        own = self._replace(q=self.q[:, :, of_q], k=self.k[:, :, of_k], v=self.v[:, :, of_k])
+        if self.order is None or self.curves is None:
+            return own
+        return own._replace(order=self.order[:, of_k], curves=self.curves[:, of_q])
 
     def describe(self) -> Description:
         return Description("approximate_attention", (self.q, self.k, self.v), {"head_dim": self.q.shape[3]})

@@ -19,34 +19,28 @@ def levels(device: torch.device) -> Tensor:
     return torch.linspace(_LOWEST_ROOT, 1, LEVELS, dtype=torch.float32, device=device).square_()
 
 
-def level_of(density: float) -> int:
-    return max(0, round((density**0.5 - _LOWEST_ROOT) * _LEVELS_IN_A_ROOT))
-
-
-def ranked_pairs(blocks: int, text_blocks: int, device: torch.device) -> Tensor:
-    """A sample of the video's pairs of blocks, as indices into a head's scores."""
-    pairs = evenly_spread(min(blocks * blocks, _RANKED), blocks * blocks, device)
-    return pairs + (pairs // blocks + 1) * text_blocks if text_blocks else pairs
-
-
-def ranked(scores: Tensor, pairs: Tensor) -> Tensor:
-    """Falling thresholds for each head, of which the last keeps every pair."""
+def ranked(scores: Tensor, text_blocks: int) -> Tensor:
+    """Falling thresholds for each head, from a sample of the video's pairs. The last keeps every pair."""
+    blocks = scores.shape[1]
+    pairs = evenly_spread(min(blocks * blocks, _RANKED), blocks * blocks, scores.device)
+    if text_blocks:
+        pairs += (pairs // blocks + 1) * text_blocks
     thresholds = scores.flatten(1).index_select(1, pairs).sort(descending=True).values
     thresholds[:, -1].fill_(-torch.inf)
     return thresholds
 
 
-def ranks_of(densities: Tensor, count: int) -> Tensor:
-    """Within `count` thresholds."""
-    return (densities * (count - 1)).round_().long()
+def ranks_of(densities: Tensor, thresholds: Tensor) -> Tensor:
+    return (densities * (thresholds.shape[1] - 1)).round_().long()
 
 
-def curves(squared_errors: Tensor, sizes: Tensor) -> Tensor:
-    """Relative errors, from those of `Steps.measure` and the norm of each head's sample.
+def curves(squared_errors: Tensor, exact: Tensor) -> Tensor:
+    """Relative errors, from those of `Steps.measure` and the sample's exact rows.
 
     Where a few rows hold most of the error, a sample mostly shows too little, so its standard error is added.
     """
     spread, mean = torch.std_mean(squared_errors, 1)
+    sizes = torch.linalg.vector_norm(exact, dim=(0, 2)).clamp_(min=1e-15)[:, None]
     return mean.add_(spread, alpha=ROWS**-0.5).mul_(ROWS * CHANNEL_GROUPS).sqrt_().div_(sizes)
 
 

@@ -65,9 +65,8 @@ class _Problem:
         conformance.require(density <= self.most_density, f"the mean density is {density:.3g}")
         if "density" in self.options:
             conformance.require(abs(density - self.options["density"]) < 0.01, f"the mean density is {density:.3g}")
-        for order in (state.query_order, state.key_order):
-            is_whole = order.sort().values == torch.arange(order.shape[2], device=order.device)
-            conformance.require(is_whole.all(), "an order leaves out a token")
+        is_whole = state.order.sort().values == torch.arange(state.order.shape[2], device=out.device)
+        conformance.require(is_whole.all(), "an order leaves out a token")
 
 
 def _plain(inputs: conformance.Inputs, limit: float, most_density: float, **options: Any) -> _Problem:

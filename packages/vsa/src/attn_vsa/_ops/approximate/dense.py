@@ -37,12 +37,18 @@ def exact_rows(steps: Steps[Any], args: ApproximateArgs, tokens: Tensor) -> Tens
     return (out.view(splits, ROWS, heads, -1) * lse.view(splits, ROWS, heads, 1).softmax(0)).sum(0).float()
 
 
-def dense_rows(steps: Steps[Any], args: ApproximateArgs, is_dense: Tensor) -> Tensor:
-    """The output, which is right for the text, and for the heads that bool [B, H] flags."""
+def every_row(steps: Steps[Any], args: ApproximateArgs) -> Tensor:
+    if len(args.q) > 1 and (args.prefix_lengths is not None or args.suffix_lengths is not None):
+        return torch.cat([every_row(steps, args.sample(number)) for number in range(len(args.q))])
+    return dense_rows(steps, args, args.q.new_ones(args.q.shape[2], dtype=torch.bool))
+
+
+def dense_rows(steps: Steps[Any], args: ApproximateArgs, is_dense: Tensor | None) -> Tensor:
+    """An output that is right for the text, and for the heads that bool [H] flags."""
     q, blocks = args.q, -(-args.q.shape[1] // _BLOCK)
-    if len(q) > 1 and (args.prefix_lengths is not None or args.suffix_lengths is not None):
-        return torch.cat([dense_rows(steps, args.sample(i), is_dense[i : i + 1]) for i in range(len(q))])
-    counts = (is_dense.int() * blocks)[..., None].repeat(1, 1, blocks)
+    counts = q.new_zeros(len(q), q.shape[2], blocks, dtype=torch.int32)
+    if is_dense is not None:
+        counts.masked_fill_(is_dense[:, None], blocks)
     if args.prefix:
         counts[..., : -(-args.prefix // _BLOCK)] = blocks
     if args.suffix:

@@ -11,6 +11,7 @@ from attn_vsa._ops.approximate.args import BLOCK, ApproximateArgs, Results
 from attn_vsa._ops.approximate.exact import exact_on_copies
 from attn_vsa._ops.approximate.steps import (
     CHANNEL_GROUPS,
+    QUERY_SHARE,
     SAMPLES,
     Grouped,
     Moments,
@@ -49,8 +50,12 @@ def _sorted(x: Tensor) -> Tensor:
     return order.int()
 
 
-def sort(tensors: list[Tensor]) -> Tensor:
-    return torch.stack([_sorted(head.float()) for x in tensors for head in x[0].unbind(1)])
+def sort(q: Tensor, k: Tensor) -> Tensor:
+    def features(x: Tensor, share: float) -> Tensor:
+        return x.float() * (share * (x.float().var(0).sum() + 1e-30).rsqrt())
+
+    heads = zip(q[0].unbind(1), k[0].unbind(1), strict=True)
+    return torch.stack([_sorted(torch.cat([features(x, QUERY_SHARE), features(y, 1)], 1)) for x, y in heads])
 
 
 def _blocks(grouped: Grouped, kv_head: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,7 +81,7 @@ def _pool(grouped: Grouped, kv_head: int) -> Pooled:
     return Pooled(keys, values, bias, damped.flatten(0, 1).T @ v[video].flatten(0, 1) * (scale / len(damped)))
 
 
-def pack(grouped: Grouped, _with_values: bool) -> Pooled:
+def pack(grouped: Grouped) -> Pooled:
     heads = [_pool(grouped, kv_head) for kv_head in range(grouped.k.shape[2])]
     return Pooled(*map(torch.stack, zip(*heads, strict=True)))
 
@@ -98,7 +103,8 @@ def score(grouped: Grouped, pooled: Pooled) -> Tensor:
         logits = _pooled_terms(grouped, pooled, head, grouped.query_order[head, slots.clamp(max=tokens - 1)])[0]
         scores.append(((logits.softmax(2).square() * exists).sum(1) / exists.sum(1) + 1e-30).log2())
     tie_breaks = (rows[:, None] * 389 + columns * 633) % 1024 * 1e-5
-    return (torch.stack(scores) + tie_breaks).masked_fill(columns < grouped.text_blocks, torch.inf)
+    found = torch.stack(scores).masked_fill(rows[:, None] + grouped.text_blocks == columns, 1)
+    return (found + tie_breaks).masked_fill(columns < grouped.text_blocks, torch.inf)
 
 
 def measure(grouped: Grouped, pooled: Pooled, scores: Tensor, thresholds: Tensor, sample: Sample) -> Tensor:
@@ -110,7 +116,7 @@ def measure(grouped: Grouped, pooled: Pooled, scores: Tensor, thresholds: Tensor
         )
         outputs, lse = (logits.softmax(2) @ v).transpose(0, 1), logits.logsumexp(2).T
         if_skipped, values, moves = _pooled_terms(grouped, pooled, head, sample.tokens)
-        is_kept = scores[head, sample.blocks[head, sample.tokens], None] > thresholds[head, :, None]
+        is_kept = scores[head, sample.slots[head, sample.tokens] // BLOCK, None] > thresholds[head, :, None]
         weights = torch.where(is_kept, lse[:, None], if_skipped[:, None]).softmax(2)
         kept, skipped = weights * is_kept, weights * ~is_kept
         out = kept @ outputs + skipped @ values + skipped.sum(2, keepdim=True) * moves[:, None]

@@ -16,6 +16,8 @@ Packed = TypeVar("Packed")
 
 ROWS, CHANNEL_GROUPS = 256, 4
 """The error is measured on so many rows. Each quarter of them stands for a quarter of the channels."""
+QUERY_SHARE = 0.5
+"""How far queries count in sorting, beside keys, when both have the same spread."""
 SAMPLES = 256
 """So many tokens give the moments."""
 
@@ -68,8 +70,8 @@ class Pooled(NamedTuple):
 class Sample(NamedTuple):
     tokens: Tensor
     """int64 [ROWS], within the video."""
-    blocks: Tensor
-    """int32 [H, video tokens]: the query block of every token."""
+    slots: Tensor
+    """int32 [H, video tokens]: where each token stands in the order of the queries."""
     exact: Tensor
     """fp32 [ROWS, H, D]: their rows of dense attention."""
 
@@ -78,12 +80,15 @@ class Sample(NamedTuple):
 class Steps(Generic[Packed]):
     moments: Callable[[Tensor, Tensor], Moments]
     """Of q and k."""
-    sort: Callable[[list[Tensor]], Tensor]
-    """From [1, N, heads, D] tensors to int32 [all their heads, N]: orders in which each block has similar tokens."""
-    pack: Callable[[Grouped, bool], Packed]
-    """The flag says that `attend` will follow."""
+    sort: Callable[[Tensor, Tensor], Tensor]
+    """From q and k, with one head each for a KV head, to int32 [Hkv, N]: an order in which blocks have similar tokens."""
+    pack: Callable[[Grouped], Packed]
     score: Callable[[Grouped, Packed], Tensor]
-    """fp32 [H, query blocks, key blocks]. A pair is computed exactly if its score is above its head's threshold."""
+    """fp32 [H, query blocks, key blocks]. A pair is computed exactly if its score is above its head's threshold.
+
+    Blocks of text come first, and then each block with itself: a few rows may look at nothing but their own token, which
+    neither a pooled block nor a sample would show.
+    """
     measure: Callable[[Grouped, Packed, Tensor, Tensor, Sample], Tensor]
     """From the scores and [H, LEVELS] thresholds to each row's squared error in its channels, [H, ROWS, LEVELS]."""
     attend: Callable[[Grouped, Packed, Tensor, Tensor, Tensor], None]

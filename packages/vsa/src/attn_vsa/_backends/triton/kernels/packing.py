@@ -104,8 +104,7 @@ def pack(
     of_head, within = (batch * kv_heads + head) * DIM + channels, tl.arange(0, 64)[:, None] * DIM + channels
     tokens = load_tokens(order + head * order_h, block * 64, blocks * 64, keys, 64)
     k_tile = gather(k + batch * k_b + head * k_h, k_s, tokens, DIM)
-    if COPIES_VALUES or POOLS:
-        v_tile = gather(v + batch * v_b + head * v_h, v_s, tokens, DIM)
+    v_tile = gather(v + batch * v_b + head * v_h, v_s, tokens, DIM)  # compiled away where it is not used
     if COPIES_VALUES:
         tl.store(packed_values + flat_block * (64 * DIM) + within, v_tile)
 

@@ -94,7 +94,8 @@ def score(
         products = tl.dot(load_tile(pooled_keys, DIM, start, blocks - start, KEYS, DIM), rows.T)
         logits = tl.dot(tl.load(biases[:, None] + start + tl.arange(0, KEYS)).T, picks.T, products)
         squares = tl.exp2(2 * logits + offsets).reshape(KEYS, ROWS // 64, 64)
-        found = tl.log2(tl.sum(squares, 2) * inverse_lengths + 1e-30) + (own * 389 + columns * 633) % 1024 * 1e-5
+        found = tl.log2(tl.sum(squares, 2) * inverse_lengths + 1e-30)
+        found = tl.where(own + text_blocks == columns, 1.0, found) + (own * 389 + columns * 633) % 1024 * 1e-5
         tl.store(
             scores + columns,
             tl.where(columns < text_blocks, float("inf"), found),

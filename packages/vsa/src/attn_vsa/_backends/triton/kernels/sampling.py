@@ -108,7 +108,7 @@ def mix_levels(
     scores: Ptr,
     thresholds: Ptr,
     tokens: Ptr,
-    token_blocks: Ptr,
+    slots: Ptr,
     exact: Ptr,
     errors: Ptr,
     queries: Int,
@@ -126,7 +126,7 @@ def mix_levels(
     head, number = flat_row // ROWS, flat_row % ROWS
     outputs, logits = outputs + (head * blocks * ROWS + number) * CHANNELS, logits + flat_row * 2 * blocks
     pooled_values += head // (heads // kv_heads) * blocks * DIM + number // 64 * CHANNELS
-    scores += (head * tl.cdiv(queries, 64) + tl.load(token_blocks + head * queries + tl.load(tokens + number))) * blocks
+    scores += (head * tl.cdiv(queries, 64) + tl.load(slots + head * queries + tl.load(tokens + number)) // 64) * blocks
     limits = tl.load(thresholds + head * LEVELS + tl.arange(0, LEVELS))
 
     # All levels share one offset. Where that underflows, the error is NaN, which no budget accepts.

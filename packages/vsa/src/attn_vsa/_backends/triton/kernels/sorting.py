@@ -29,34 +29,77 @@ def _orthonormal(basis: Float, WIDTH: tl.constexpr) -> Float:
     return basis
 
 
+@triton.jit
+def _side_by_side(q: Ptr, q_s: Int, k: Ptr, k_s: Int, tokens: Int, DIM: tl.constexpr) -> Float:
+    """[tokens, 2 DIM] in fp32: each query, and then its key."""
+    both = tl.join(gather(q, q_s, tokens, DIM), gather(k, k_s, tokens, DIM))
+    return both.permute(0, 2, 1).reshape(tokens.shape[0], 2 * DIM).to(tl.float32)
+
+
 @kernel
-def find_basis(x: Ptr, x_s: Int, x_h: Int, bases: Ptr, keys: Int, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
-    """One step of subspace iteration on a sample, from WIDTH of its tokens. The last row of a head's result is its mean."""
-    head = tl.program_id(0).to(tl.int64)
-    x += head * x_h
-    mean = tl.sum(gather(x, x_s, spread_tokens(keys, 64), DIM).to(tl.float32), 0) / 64
-    start = gather(x, x_s, spread_tokens(keys, WIDTH, 64), DIM).to(tl.float32) - mean
-    start = (start / (tl.max(tl.abs(start), 1)[:, None] + 1e-30)).to(bases.dtype.element_ty)
-    basis = tl.zeros([WIDTH, DIM], tl.float32)
+def find_basis(
+    q: Ptr,
+    q_s: Int,
+    q_h: Int,
+    k: Ptr,
+    k_s: Int,
+    k_h: Int,
+    bases: Ptr,
+    keys: Int,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    QUERY_SHARE: tl.constexpr,
+) -> None:
+    """One step of subspace iteration on a sample, from WIDTH of its tokens. One more row of the result is their mean."""
+    head, channels = tl.program_id(0).to(tl.int64), tl.arange(0, 2 * DIM)
+    q, k = q + head * q_h, k + head * k_h
+    sample = _side_by_side(q, q_s, k, k_s, spread_tokens(keys, 64), DIM)
+    mean = tl.sum(sample, 0) / 64
+    squares = tl.sum((sample - mean) * (sample - mean), 0)
+    of_q, of_k = tl.sum(tl.where(channels < DIM, squares, 0.0), 0), tl.sum(tl.where(channels < DIM, 0.0, squares), 0)
+    weights = tl.where(channels < DIM, QUERY_SHARE * tl.rsqrt(of_q + 1e-30), tl.rsqrt(of_k + 1e-30))
+
+    start = (_side_by_side(q, q_s, k, k_s, spread_tokens(keys, WIDTH, 64), DIM) - mean) * weights
+    basis, start = tl.zeros([WIDTH, 2 * DIM], tl.float32), start.to(bases.dtype.element_ty)
     for part in range(8):
-        rows = (gather(x, x_s, spread_tokens(keys, 64, part * 64), DIM).to(tl.float32) - mean).to(start.dtype)
-        basis = tl.dot(tl.dot(start, rows.T).to(start.dtype), rows, basis)
-    bases += head * (WIDTH + 1) * DIM + tl.arange(0, DIM)
-    tl.store(bases + tl.arange(0, WIDTH)[:, None] * DIM, _orthonormal(basis, WIDTH).to(start.dtype))
-    tl.store(bases + WIDTH * DIM, mean.to(start.dtype))
+        rows = (_side_by_side(q, q_s, k, k_s, spread_tokens(keys, 64, part * 64), DIM) - mean) * weights
+        basis = tl.dot(tl.dot(start, rows.to(start.dtype).T).to(start.dtype), rows.to(start.dtype), basis)
+    bases += head * (WIDTH + 1) * 2 * DIM + channels
+    tl.store(bases + tl.arange(0, WIDTH)[:, None] * 2 * DIM, (_orthonormal(basis, WIDTH) * weights).to(start.dtype))
+    tl.store(bases + WIDTH * 2 * DIM, mean.to(start.dtype))
+
+
+@triton.jit
+def _projected(rows: Float, bases: Ptr, DIM: tl.constexpr, WIDTH: tl.constexpr) -> Float:
+    basis = tl.load(bases + tl.arange(0, WIDTH)[:, None] * 2 * DIM + tl.arange(0, DIM))
+    mean = tl.load(bases + WIDTH * 2 * DIM + tl.arange(0, DIM)).to(tl.float32)
+    return tl.dot((rows.to(tl.float32) - mean).to(basis.dtype), basis.T)
 
 
 @kernel
 def project(
-    x: Ptr, x_s: Int, x_h: Int, bases: Ptr, features: Ptr, keys: Int, heads: Int, DIM: tl.constexpr, WIDTH: tl.constexpr
+    q: Ptr,
+    q_s: Int,
+    q_h: Int,
+    k: Ptr,
+    k_s: Int,
+    k_h: Int,
+    bases: Ptr,
+    features: Ptr,
+    order: Ptr,
+    keys: Int,
+    heads: Int,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    head, first = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads * 128
-    bases += head * (WIDTH + 1) * DIM + tl.arange(0, DIM)
-    basis, mean = tl.load(bases + tl.arange(0, WIDTH)[:, None] * DIM), tl.load(bases + WIDTH * DIM).to(tl.float32)
-    rows = load_tile(x + head * x_h, x_s, first, keys - first, 128, DIM).to(tl.float32) - mean
-    tokens = first + tl.arange(0, 128)
-    found = tl.dot(rows.to(basis.dtype), basis.T)
+    """It also starts the order."""
+    head, first = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads * 64
+    bases += head * (WIDTH + 1) * 2 * DIM
+    found = _projected(load_tile(q + head * q_h, q_s, first, keys - first, 64, DIM), bases, DIM, WIDTH)
+    found += _projected(load_tile(k + head * k_h, k_s, first, keys - first, 64, DIM), bases + DIM, DIM, WIDTH)
+    tokens = first + tl.arange(0, 64)
     scatter(features + head * keys * WIDTH, WIDTH, tl.where(tokens < keys, tokens, -1), found, WIDTH)
+    tl.store(order + head * keys + tokens, tokens, tokens < keys)
 
 
 @kernel
