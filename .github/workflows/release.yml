@@ -30,6 +30,9 @@ jobs:
           python-version: "3.12"
       - run: python -m pip install build
       - run: python tools/release.py --out dist
+      # For Windows and macOS, which get no images.
+      - if: matrix.machine == 'x86_64'
+        run: TORCH_CUDA_ARCH_LIST=none python tools/release.py --out dist
       - uses: actions/upload-artifact@v4
         with:
           name: dist-${{ matrix.machine }}

@@ -118,6 +118,23 @@ def check_context_parallelism(latent, vsa_first, **config):
         torch.testing.assert_close(shared.grad, whole.grad, rtol=1e-3, atol=1e-5)
 
 
+@mock.patch("diffusers.hooks.context_parallel._all_gather_anything", gather_uneven)
+def check_approximation_under_context_parallelism(name, **config):
+    import video_models
+    from diffusers import ContextParallelConfig
+
+    from attn_vsa.integrations.diffusers import enable_approximate_attention
+
+    torch.manual_seed(0)
+    run = video_models.flux(text=8) if name == "Flux" else video_models.tiny(name)
+    control = enable_approximate_attention(run.model, max_error=0.3, dense_steps=0, dense_layers=0, min_tokens=0)
+    alone = run()
+    with mock.patch("torch.accelerator.device_count", return_value=1):
+        run.model.enable_parallelism(config=ContextParallelConfig(**config))
+    torch.testing.assert_close(run(), alone, rtol=1e-3, atol=1e-3)
+    assert all(each.density < 0.95 and each.grid == run.grid for each in control.report().entries)
+
+
 def check_fsdp2():
     from attn_vsa.integrations.diffusers import enable_vsa
 
@@ -145,6 +162,10 @@ if importlib.util.find_spec("diffusers"):
     check_context_parallelism((5, 12, 20), vsa_first=True)
     check_context_parallelism((5, 14, 18), vsa_first=False, ulysses_anything=True)
     check_fsdp2()
+    if RANKS == 2:  # the tiny models have two heads
+        check_approximation_under_context_parallelism("Wan", ulysses_degree=2)
+        check_approximation_under_context_parallelism("Flux", ulysses_degree=2)
+        check_approximation_under_context_parallelism("Wan", ring_degree=2)
 print(f"rank {RANK} passed", flush=True)
 dist.barrier()
 dist.destroy_process_group()

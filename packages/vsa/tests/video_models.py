@@ -25,7 +25,8 @@ class Tiny(NamedTuple):
     @torch.no_grad()
     def __call__(self, time=500, **changes):
         timestep = torch.full_like(self.inputs["timestep"], time)
-        return self.model(**self.inputs | {"timestep": timestep} | changes).sample.float()
+        out = self.model(**self.inputs | {"timestep": timestep} | changes, return_dict=False)
+        return (out[0] if isinstance(out, tuple) else out).float()
 
 
 def common(*latent, **more):

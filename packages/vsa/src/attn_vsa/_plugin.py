@@ -115,6 +115,7 @@ PLUGIN = Plugin(
             ("vsa-long", "whole_op:long_video", "The whole op at ten times 480p; memory in multiples of q"),
             ("vsa-dense", "whole_op:dense", "The whole op at sparsity 0; memory in multiples of q"),
             ("vsa-approximate", "approximate:whole_call", "approximate_attention at Wan's sizes, beside Sol-Attn"),
+            ("vsa-models", "models:steps", "A step of two blocks of Wan and HunyuanVideo, eager and compiled"),
             ("vsa-triton", "block_sparse:portable", "Triton forward on full blocks"),
             ("vsa-shapes", "block_sparse:other_shapes", "Forward at other block sizes and head dims"),
             ("vsa-blackwell", "block_sparse:blackwell", "Both directions on 10.0 and 10.3, beside the Triton tier"),

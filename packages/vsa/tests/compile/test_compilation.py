@@ -30,6 +30,17 @@ def test_triton_kernels(launched, arch):
             assert kernel["shared"] <= shared_memory_limit(arch), kernel
 
 
+@pytest.mark.parametrize("arch", [arch for arch in TRITON.evidence if not has_a_twin(arch)])
+def test_the_approximation_s_triton_kernels(arch):
+    """Those that run once for a block or a row may spill; the attention kernels may not."""
+    call = {"dtype": "bfloat16", "head_dim": 128, "tokens": 100}
+    (kernels,) = compile_triton(HERE / "compile_triton.py", {arch: [call]})[arch]
+    assert len({kernel["name"] for kernel in kernels}) == 12
+    for kernel in kernels:
+        assert kernel["shared"] <= shared_memory_limit(arch), kernel
+        assert kernel["name"] != "forward" or (kernel["tensor_cores"] and kernel["stack"] == 0), kernel
+
+
 def test_other_lists_and_lengths_reuse_the_triton_kernels():
     base = {"dtype": "bfloat16", "head_dim": 128, "block_size": 64}
     changes = [{}, {"width": 1}, {"width": 16, "blocks": 16}, {"width": 7, "blocks": 9, "ragged": True}]
@@ -56,9 +67,16 @@ def test_the_hopper_image(tmp_path):
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     # The waits of one step, times the tile shapes. ptxas waits after every MMA when it runs out of registers.
     backwards = {"backward.*Li64E": 3 * 3 + 2, "backward.*Li128E": 3 * 3 + 4}
-    for name, waits in {"forward": 2 * 4, **backwards, "query_gradient": 3 * 4, "key_gradients": 3 * 3}.items():
+    for name, waits in {
+        "forward": 2 * 4,
+        "int8": 2 * 3 + 3,
+        "wide": 4,
+        **backwards,
+        "query_gradient": 3 * 4,
+        "key_gradients": 3 * 3,
+    }.items():
         kernels = [code for code in functions if re.search(f"block_sparse_{name}", code.partition("\n")[0])]
-        assert len(kernels) == (2 if name in backwards else 4)
+        assert len(kernels) == (2 if name in (*backwards, "wide") else 4)
         for code in kernels:
             assert "UTMALDG" in code
             assert "USETMAXREG" in code

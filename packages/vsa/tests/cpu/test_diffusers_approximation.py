@@ -1,11 +1,14 @@
 """`enable_approximate_attention` on tiny models and pipelines of the real diffusers."""
 
 import copy
+import re
+import runpy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
-from video_models import HEADS, LIKE_WAN, MODELS, Tiny, common, diffusers, generate, tiny, wan_pipeline
+from video_models import HEADS, LIKE_WAN, MODELS, Tiny, common, diffusers, generate, prompt, tiny, wan_pipeline
 
 from attn_vsa import approximate_attention
 from attn_vsa._ops.approximate.cases import dense_attention
@@ -173,22 +176,21 @@ def test_the_report(tmp_path):
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
-def with_lora(model, _):
+def with_lora(model):
     model.add_adapter(
         pytest.importorskip("peft").LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False)
     )
 
 
-def with_first_block_cache(model, _):
+def with_first_block_cache(model):
     model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=10))
 
 
 FEATURES = {
     "lora": with_lora,
-    "fused qkv": lambda model, _: model.fuse_qkv_projections(),
-    "sequential offload": lambda model, _: pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu")),
-    "group offload": lambda model, _: model.enable_group_offload("cpu", num_blocks_per_group=1),
-    "fp8 layers": lambda model, _: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
+    "fused qkv": lambda model: model.fuse_qkv_projections(),
+    "group offload": lambda model: model.enable_group_offload("cpu", num_blocks_per_group=1),
+    "fp8 layers": lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
     "first-block cache": with_first_block_cache,
 }
 
@@ -200,12 +202,37 @@ def test_with_diffusers_features(feature, comes_first):
     for pipeline in (theirs, ours):
         control = everywhere(ours, density=1) if pipeline is ours and not comes_first else None
         torch.manual_seed(1)
-        FEATURES[feature](pipeline.transformer, pipeline)
+        FEATURES[feature](pipeline.transformer)
     control, stock = control or everywhere(ours, density=1), generate(theirs, 2)
     torch.testing.assert_close(generate(ours, 2), stock, atol=1e-4, rtol=1e-4)
     assert sparse_steps(control).count(1) == (2 if "cache" in feature else 4)
     disable_approximate_attention(ours)
     assert torch.equal(generate(ours, 2), stock)
+
+
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_with_sequential_offloading(comes_first):
+    run = tiny("Wan")
+    stock, offload = run(), partial(pytest.importorskip("accelerate").cpu_offload, run.model, torch.device("cpu"))
+    everywhere(run.model, density=0.3)
+    sparse = run()
+    disable_approximate_attention(run.model)
+    for action in (offload, partial(everywhere, run.model, density=0.3))[:: 1 if comes_first else -1]:
+        action()
+    assert torch.equal(run(), sparse)
+    disable_approximate_attention(run.model)
+    assert torch.equal(run(), stock)
+
+
+def test_the_example(tmp_path, capsys):
+    av = pytest.importorskip("av")
+    compare = runpy.run_path(str(Path(__file__).parents[2] / "examples/compare_videos.py"))["compare"]
+    call = prompt() | {"num_inference_steps": 3, "height": 96, "width": 128}
+    compare(wan_pipeline(), call, {"density": 0.3, "min_tokens": 0}, 0, tmp_path / "new")
+    assert 20 < float(re.search(r"PSNR (\S+) dB", capsys.readouterr().out)[1]) < 200
+    for name in ("dense", "approximate"):
+        with av.open(tmp_path / "new" / f"{name}.mp4") as file:
+            assert len(list(file.decode())) == 9
 
 
 @pytest.mark.parametrize("name", ["Wan", "Hunyuan"])
@@ -221,7 +248,7 @@ def test_compiled_with_no_break_and_no_graph_for_each_layer_or_step(name, whole)
     for time, expected in zip((900, 600, 300), eager, strict=True):
         torch.testing.assert_close(run(time), expected, atol=1e-4, rtol=1e-4)
     assert sparse_steps(control) == [1, 1, 2, 2]
-    assert counter.frame_count == (1 if whole else {"Wan": 2, "Hunyuan": 6}[name])
+    assert counter.frame_count == (2 if whole else {"Wan": 2, "Hunyuan": 6}[name])  # whole: the hook, and the model
 
 
 def test_an_unknown_model_runs_without_a_grid_where_it_has_only_its_latent():

@@ -19,17 +19,24 @@ from attn_core._dispatch import choice, devices, verdicts
 from attn_core.plugin.bench import run_race
 from attn_vsa._bench import block_sparse as bench
 from attn_vsa._bench.workloads import Shape
-from attn_vsa._plugin import SM100
+from attn_vsa._plugin import PLUGIN, SM100
 from attn_vsa.compat.fastvideo_kernel import block_sparse_attn_bwd_sm100a as fastvideo
 
 pytestmark = pytest.mark.gpu
 HERE, GPU = Path(__file__).parents[1], torch.device("cuda", 0)
+(APPROXIMATE,) = (x for x in PLUGIN.implementations if (x.name, x.op) == (SM100.name, "approximate_attention"))
 
 
 @pytest.mark.parametrize("timing", TIMINGS)
 @pytest.mark.parametrize("case", cases_of(SM100), ids=str)
 def test_conformance(case, timing):
     with blackwell(f"vsa-{timing}"):
+        run_case(case, GPU)
+
+
+@pytest.mark.parametrize("case", [case for case in cases_of(APPROXIMATE) if case.dtype == torch.bfloat16], ids=str)
+def test_approximate_attention(case):
+    with blackwell("vsa-delayed"):
         run_case(case, GPU)
 
 

@@ -32,21 +32,26 @@ struct Accumulator {
     limit = kNoOffsetYet;
   }
 
-  // Turns scores into base-2 logits less the offset, and says whether that must move. Element i becomes -inf unless
-  // `is_valid(i)`.
+  // Turns scores into base-2 logits less the offset, and returns the bit pattern of the largest. Of 64 columns, those
+  // whose bit of `valid` is 0 become -inf.
   //
   // The offset rarely has to move, so the rows' maxima are not taken. Floats compare with a positive
   // limit as their bit patterns do, and Hopper takes the largest of three integers in one instruction.
-  template <class Score, int kCount, class IsValid>
-  __device__ bool to_logits(const Score (&scores)[kCount], float (&x)[kCount], float2 scales, IsValid is_valid) const {
+  template <class Score, int kCount>
+  __device__ int to_logits(const Score (&scores)[kCount], float (&x)[kCount], float2 scales, uint64_t valid) const {
     int largest[2] = {kNoOffsetYet, kNoOffsetYet};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int row = i / 2 % 2;
-      x[i] = fmaf(float(scores[i]), row ? scales.y : scales.x, is_valid(i) ? -softmax[row].offset : -kInfinity);
+      x[i] = fmaf(float(scores[i]), row ? scales.y : scales.x,
+                  valid >> wgmma::column_of(i) % 64 & 1 ? -softmax[row].offset : -kInfinity);
       if (i % 2) largest[row] = __vimax3_s32(largest[row], __float_as_int(x[i - 1]), __float_as_int(x[i]));
     }
-    return __builtin_expect(__any_sync(kWholeWarp, max(largest[0], largest[1]) >= limit), false);
+    return max(largest[0], largest[1]);
+  }
+
+  __device__ bool must_move_for(int largest) const {
+    return __builtin_expect(__any_sync(kWholeWarp, largest >= limit), false);
   }
 
   // Returns the factors for `rescale`.

@@ -71,10 +71,8 @@ class Forward {
     const uint64_t valid = kMasked ? consumer_.valid_keys(info) : ~uint64_t{0};
     const float2 scales = q_.scales(p_, consumer_, info);
     cute::warpgroup_wait<0>();
-
-    // Scale and mask, and rescale O in the rare case that the offset must move.
     float logits[kRows / 2];
-    if (take_scores(info, scores, logits, scales, valid)) result_.rescale(result_.move_offset(logits));
+    take_scores(info, scores, logits, scales, valid);
 
     // P V goes in parts, so that the tensor cores work on one while the next is exponentiated.
     constexpr int kParts = kRows > 16 ? 2 : 1, kSteps = kRows / 16 / kParts;
@@ -99,44 +97,33 @@ class Forward {
     return next;
   }
 
-  // Folds in a run of full tiles, of which the first has arrived. Each tile's softmax overlaps the last one's P V.
-  // All four warps must issue the same MMAs, so the run's end cannot depend on what a warp finds to have arrived.
+  // Folds in a run of full tiles, of which the first has arrived. A tile's Q K^T is issued with the last one's P V, so a
+  // step waits for the tensor cores once. All four warps must issue the same MMAs, so the run's end cannot depend on
+  // what a warp finds to have arrived.
   __device__ LoadInfo attend_pipelined(LoadInfo info) {
     uint32_t weights[kTile / 4];
     LoadInfo next;
     {
-      // The first tile has no P V beside it.
       typename Q::Score scores[kTile / 2];
-      float logits[kTile / 2];
       issue_scores(info, scores);
       next = consumer_.read_ahead();
       const float2 scales = q_.scales(p_, consumer_, info);
       cute::warpgroup_wait<0>();
-      if (take_scores(info, scores, logits, scales)) result_.rescale(result_.move_offset(logits));
+      float logits[kTile / 2];
+      take_scores(info, scores, logits, scales, ~uint64_t{0});
       result_.to_weights(logits, weights);
     }
-
     while (next.content() == kTile && next.is_close_behind(info)) {
       typename Q::Score scores[kTile / 2];
-      float logits[kTile / 2];
       consumer_.wait(kKeys, next);
       const float2 scales = q_.scales(p_, consumer_, next);
       issue_scores(next, scores);
       issue_values(info, weights);
       const LoadInfo after = consumer_.read_ahead();
-
-      // O, in the rare case that the offset moves, is rescaled once P V has ended.
-      cute::warpgroup_wait<1>();
-      float2 factors;
-      const bool must_move = take_scores(next, scores, logits, scales);
-      if (must_move) factors = result_.move_offset(logits);
-      result_.exponentiate(logits);
       finish_values(info);
-      if (must_move) result_.rescale(factors);
-      result_.round(logits, weights);
+      weigh(next, scores, scales, weights);
       info = next, next = after;
     }
-
     issue_values(info, weights);
     finish_values(info);
     return next;
@@ -161,13 +148,32 @@ class Forward {
     cute::warpgroup_commit_batch();
   }
 
-  // Scales and masks the finished S, and says whether the offset must move. `valid` has a bit for each column.
+  // Scales and masks the finished S, and rescales O in the rare case that the offset must move.
   template <int kCount>
-  __device__ bool take_scores(LoadInfo info, typename Q::Score (&scores)[kCount], float (&logits)[kCount],
-                              float2 scales, uint64_t valid = ~uint64_t{0}) {
+  __device__ void take_scores(LoadInfo info, typename Q::Score (&scores)[kCount], float (&logits)[kCount],
+                              float2 scales, uint64_t valid) {
     wgmma::pin(scores);
     consumer_.release(kKeys, info);
-    return result_.to_logits(scores, logits, scales, [&](int i) { return valid >> wgmma::column_of(i) & 1; });
+    if (result_.must_move_for(result_.to_logits(scores, logits, scales, valid)))
+      result_.rescale(result_.move_offset(logits));
+  }
+
+  // Turns the finished S of a full tile into P. It does not wait to learn whether the offset must move, but starts again
+  // in that rare case.
+  __device__ void weigh(LoadInfo info, typename Q::Score (&scores)[kTile / 2], float2 scales,
+                        uint32_t (&weights)[kTile / 4]) {
+    wgmma::pin(scores);
+    consumer_.release(kKeys, info);
+    const SoftmaxRow before[] = {result_.softmax[0], result_.softmax[1]};
+    float logits[kTile / 2];
+    const int largest = result_.to_logits(scores, logits, scales, ~uint64_t{0});
+    result_.to_weights(logits, weights);
+    wgmma::pin(weights);
+    if (result_.must_move_for(largest)) {
+      result_.softmax[0] = before[0], result_.softmax[1] = before[1];
+      result_.rescale(result_.move_offset(logits));
+      result_.to_weights(logits, weights);
+    }
   }
 
   // O += P V.

@@ -222,7 +222,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < kWideTile / 2; ++i) x[i] = wgmma::column_of(i) < first ? -kInfinity : x[i];
     }
-    const bool must_move = result_.to_logits(x, x, {p_.scale_log2, p_.scale_log2}, [](int) { return true; });
+    const bool must_move = result_.must_move_for(result_.to_logits(x, x, {p_.scale_log2, p_.scale_log2}, ~uint64_t{0}));
     if (must_move) factors = result_.move_offset(x);
     result_.exponentiate(x);
     return must_move;

@@ -172,10 +172,7 @@ class Consumer {
     return shared_.template stage<kOperand>(info);
   }
 
-  // The lane that reads it is the one that releases the stage.
-  __device__ float key_scale(LoadInfo info) const {
-    return uniform(lane_id() == 0 ? shared_.key_scales[info.place()].x : 0);
-  }
+  __device__ float key_scale(LoadInfo info) const { return shared_.key_scales[info.place()].x; }
 
   __device__ void wait(Operand operand, LoadInfo info) {
     shared_.pipeline.loaded(operand, info).wait(info.place_parity());

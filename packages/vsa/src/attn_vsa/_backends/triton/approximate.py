@@ -16,7 +16,7 @@ from attn_vsa._ops.approximate import pipeline
 from attn_vsa._ops.approximate.args import BLOCK, LEVELS, ApproximateArgs, Results
 from attn_vsa._ops.approximate.steps import CHANNEL_GROUPS, QUERY_SHARE, ROWS, Grouped, Pooled, Sample, Steps
 
-_FEATURES = 32
+_FEATURES = 16
 
 
 class Packed(NamedTuple):

@@ -49,7 +49,8 @@ def int8_forward(q: torch.Tensor, block_size: int) -> Config:
 
 
 def pack(k: torch.Tensor) -> Config:
-    return {"DIM": k.shape[3], "num_warps": k.shape[3] // 64}
+    """At D = 128 two warps spill, and are still faster than four, whose reductions wait for each other."""
+    return {"DIM": k.shape[3], "num_warps": 2}
 
 
 def halve(tokens: int) -> Config:
@@ -59,11 +60,11 @@ def halve(tokens: int) -> Config:
 
 
 def score(q: torch.Tensor) -> Config:
-    return {"DIM": q.shape[3], "ROWS": 128, "KEYS": 64, "num_stages": 3, "num_warps": 4}
+    return {"DIM": q.shape[3], "ROWS": 128, "KEYS": 32 if _cramped(q) else 64, "num_stages": 3, "num_warps": 4}
 
 
 def add_skipped(q: torch.Tensor) -> Config:
-    return {"DIM": q.shape[3], "ROWS": 64, "KEYS": 32 if _cramped(q) else 64, "num_stages": 2, "num_warps": 4}
+    return {"DIM": q.shape[3], "ROWS": 64, "KEYS": 64, "num_stages": 2, "num_warps": 8 if _cramped(q) else 4}
 
 
 def attend_each_block() -> Config:
