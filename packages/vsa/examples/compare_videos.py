@@ -37,7 +37,7 @@ def save(path: Path, frames: Any) -> None:
 
 def compare(pipeline: Any, call: dict[str, Any], settings: dict[str, Any], seed: int, out: Path) -> None:
     """`call` has the pipeline's arguments, and `settings` those of `enable_approximate_attention`."""
-    enable_approximate_attention(pipeline, **settings | {"dense_steps": 1})
+    enable_approximate_attention(pipeline, dense_steps=1, **settings)
     cli.make_out(out)
     generate(pipeline, seed, **call | {"num_inference_steps": 2})  # so that neither side pays for compiling
     control = enable_approximate_attention(pipeline, **settings)
@@ -50,9 +50,8 @@ def compare(pipeline: Any, call: dict[str, Any], settings: dict[str, Any], seed:
     control.report().save(out / "report.png")
     print(control.report(), end="\n\n")
     print(f"{out / 'dense.mp4'}: {dense_seconds:.1f} s")
-    print(
-        f"{out / 'approximate.mp4'}: {our_seconds:.1f} s, PSNR {-10 * torch.tensor(ours - dense).square().mean().log10():.1f} dB"
-    )
+    psnr = -10 * torch.tensor(ours - dense).square().mean().log10()
+    print(f"{out / 'approximate.mp4'}: {our_seconds:.1f} s, PSNR {psnr:.1f} dB")
 
 
 def main(

@@ -37,6 +37,7 @@ def check_steps_against_the_reference(inputs, backend, tokens):
     qkv, options = clustered(inputs, 1, tokens, 2, 1), {"density": 0.1, "prefix": 5, "return_state": True}
     qkv[0] += 0.2 + 0.5 * inputs.normal(*qkv[0].shape)
     qkv[1] += 0.5 * inputs.normal(*qkv[1].shape)
+    qkv[2] += 2 * inputs.normal(*qkv[2].shape)
     with use_backend("reference"):
         _, state = approximate_attention(*qkv, **options)
         exact, wanted = approximate_attention(*(x.float() for x in qkv), **options, state=state)

@@ -1,6 +1,7 @@
 """Launches one backend's kernels on the test cases, without judging them, for compute-sanitizer.
 
-A second argument names an emulated image, which gets only the short cases.
+A second argument names an emulated image, which gets only the short cases. `--no-cublas` leaves out the approximation:
+under racecheck one of its GEMMs faults, even if no kernel is instrumented.
 """
 
 import contextlib
@@ -15,6 +16,8 @@ from attn_core._conformance import cases_of, run_case
 from attn_core._dispatch.discovery import registry
 from attn_vsa._backends.cuda import kernels
 
+without_cublas = "--no-cublas" in sys.argv
+sys.argv = [each for each in sys.argv if each != "--no-cublas"]
 (implementation,) = (each for each in registry().named(sys.argv[1]) if each.op == "block_sparse_attention")
 sizes, left_out, gpu = ((128, 64), (64, 128), (128, 128)), (), contextlib.nullcontext()
 if sys.argv[2:]:
@@ -46,7 +49,7 @@ with gpu:
             check_int8_blocks(inputs_on("cuda", torch.bfloat16, head_dim), size, implementation.name)
         (approximate,) = (each for each in registry().named(sys.argv[1]) if each.op == "approximate_attention")
         for case in cases_of(approximate):
-            if (case.name, case.dtype, case.dims["head_dim"]) == ("text", torch.bfloat16, 128):
+            if (case.name, case.dtype, case.dims["head_dim"]) == ("text", torch.bfloat16, 128) and not without_cublas:
                 run_case(case, torch.device("cuda", 0))
 torch.cuda.synchronize()
 print(f"launched {len(cases) + len(videos)} cases")

@@ -149,7 +149,8 @@ def approximate_attention(
         prefix_lengths,
         suffix_lengths,
         checks.checked_scale(scale, operator.index(q.shape[3])),
-        *((None, None) if state is None else (state.order, state.curves)),
+        None if state is None else state.order,
+        None if state is None else state.curves,
         return_state,
     )
     out, *chosen = resolve(args, backend)(args)

@@ -48,7 +48,11 @@ def test_under_compute_sanitizer(implementation, tool):
         pytest.skip(refusals[0])
     kernels = "4attn3vsa"
     if implementation is TRITON:
-        kernels = (
-            "^(forward|pack|find_basis|project|halve|score|list_blocks|add_skipped|attend_each|mix_levels)|_gradient"
-        )
-    sanitize(tool, kernels, Path(__file__).parents[1] / "launch_scenarios.py", implementation.name)
+        kernels = "^(forward|pack|find_|project|halve|score|list_blocks|add_skipped|mix_levels)|_each_block|_gradient"
+    sanitize(
+        tool,
+        kernels,
+        Path(__file__).parents[1] / "launch_scenarios.py",
+        implementation.name,
+        *["--no-cublas"] * (tool == "racecheck"),
+    )

@@ -18,7 +18,7 @@ _CHECKED_ROWS = slice(5, None, 61)
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    return scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
 def _race(clip: Clip, device: torch.device, sol: Callable[..., Tensor] | None, has_budget: bool) -> Race:

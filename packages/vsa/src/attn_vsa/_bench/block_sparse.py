@@ -85,7 +85,7 @@ def _against_the_fastest(
     with_triton: bool = False,
     **options: object,
 ) -> Suite:
-    """Each peer runs on the shapes that it takes. FastVideo's Triton kernel is the faster one only in some backwards."""
+    """Each peer runs on the shapes that it takes. FastVideo's Triton kernel wins only in some backwards."""
     (tk, _), (triton, note) = peers.fastvideo("tk", device), peers.fastvideo("triton", device)
     (cudnn, cudnn_note), (fa4, fa4_note) = peers.cudnn_frontend(), peers.flash_attn_4()
     fastvideo = tk | triton if with_triton else tk or triton

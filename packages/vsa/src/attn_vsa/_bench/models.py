@@ -1,4 +1,4 @@
-"""A denoising step through two blocks of diffusers' models, with random weights. docs/benchmarks/approximate.md has more."""
+"""A denoising step through two blocks of diffusers' models, with random weights."""
 
 import copy
 import importlib.util

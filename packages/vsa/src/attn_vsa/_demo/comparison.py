@@ -27,8 +27,8 @@ class Comparison(NamedTuple):
             name: [f"{x:.1%}" for x in errors] for name, errors in self.curves.items()
         }
         lines = [f"  {name:24}{''.join(f'{cell:>8}' for cell in cells)}" for name, cells in rows.items()]
-        budget = f"  With max_error={BUDGET}, the density is {self.budget_density:.1%} and the error {self.budget_error:.1%}."
-        return "\n".join([*lines, budget])
+        reached = f"the density is {self.budget_density:.1%} and the error {self.budget_error:.1%}"
+        return "\n".join([*lines, f"  With max_error={BUDGET}, {reached}."])
 
     def save(self, path: Path) -> None:
         figure = Figure(figsize=(7, 4.5), layout="constrained")

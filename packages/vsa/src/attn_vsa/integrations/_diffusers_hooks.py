@@ -55,9 +55,9 @@ def _layer_attention(
     """On [B, L, H, D]."""
     out = _objects[int(model)].attend(int(layer), (q, k, v), mask, scale, is_causal)
     if out is None:
-        heads_first, is_grouped = (x.transpose(1, 2) for x in (q, k, v)), q.shape[2] != k.shape[2]
-        out = scaled_dot_product_attention(*heads_first, mask, 0, is_causal, scale=scale, enable_gqa=is_grouped)  # type: ignore[call-overload]
-        out = out.transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        options: Any = {"is_causal": is_causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+        out = scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2)
     return out.contiguous()
 
 

@@ -54,7 +54,8 @@ class Report(NamedTuple):
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-        steps, layers = (1 + max((each[axis] for each in self.entries), default=0) for axis in (0, 1))  # type: ignore[operator]
+        steps = 1 + max((each.step for each in self.entries), default=0)
+        layers = 1 + max((each.layer for each in self.entries), default=0)
         cells = _grouped([each for each in self.entries if each.reason is None], lambda each: (each.layer, each.step))
         figure = Figure(figsize=(11, 4.5), layout="constrained")
         figure.suptitle("Grey cells did not run sparse")

@@ -88,7 +88,7 @@ class Run:
             return _text_masks.Lengths()
         key = (name, mask.shape, layout)
         if name is None or key not in self._lengths:
-            self._lengths[key] = _text_masks.lengths_of(mask, *q.shape[:2], layout.prefix, layout.suffix)
+            self._lengths[key] = _text_masks.lengths_of(mask, q.shape[0], q.shape[1], layout.prefix, layout.suffix)
         return self._lengths[key]
 
     def attend(

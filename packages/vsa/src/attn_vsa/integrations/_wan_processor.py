@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from attn_core.plugin.softmax import working_dtype
 from attn_vsa._attention import video_sparse_attention
 from attn_vsa._ops.tiling import Triple
 from attn_vsa.distributed import ulysses_attention
@@ -31,7 +32,12 @@ def hide_step(attn: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    even, odd, cos, sin = x[..., 0::2], x[..., 1::2], cos[..., 0::2], sin[..., 1::2]
+    cos, sin = cos[..., 0::2], sin[..., 1::2]
+    if not torch.compiler.is_compiling():  # three passes in place of eight; Inductor cannot fuse complex numbers
+        pairs = torch.view_as_complex(x.to(working_dtype(x)).contiguous().unflatten(-1, (-1, 2)))
+        turns = torch.complex(cos.to(working_dtype(x)), sin.to(working_dtype(x)))
+        return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+    even, odd = x[..., 0::2], x[..., 1::2]
     return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2).to(x.dtype)
 
 

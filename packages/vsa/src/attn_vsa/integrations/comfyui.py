@@ -110,7 +110,7 @@ class ApproximateAttention:
     DESCRIPTION = "Sparse attention for a model that was trained densely, within an error that you state."
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:  # noqa: N802
+    def INPUT_TYPES(cls) -> dict[str, Any]:
         def number(default: float, low: float, high: float, tooltip: str) -> tuple[str, dict[str, Any]]:
             kind, step = ("INT", 1) if isinstance(default, int) else ("FLOAT", 0.005)
             return kind, {"default": default, "min": low, "max": high, "step": step, "tooltip": tooltip}

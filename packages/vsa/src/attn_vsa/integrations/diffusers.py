@@ -1,4 +1,4 @@
-"""Approximate attention for diffusers' video models, and VSA for its Wan transformers. See docs/integrations/diffusers.md."""
+"""Approximate attention for diffusers' video models, and VSA for Wan. See docs/integrations/diffusers.md."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Literal

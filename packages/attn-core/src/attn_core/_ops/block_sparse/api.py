@@ -86,8 +86,8 @@ def block_sparse_attention(
         scale: multiplies the scores; by default D ** -0.5.
         return_lse: also return the natural log of each softmax's denominator, fp32 [B, Sq, H], without gradient.
         deterministic: use only a backend whose results and gradients have the same bits in every run.
-        int8: for inference, compute the scores from q and k rounded to 8 bits. On Hopper that is faster at D = 128,
-            and the output is typically off by 1%. The reference does not round.
+        int8: for inference, compute the scores from q and k rounded to 8 bits. The output is then off by about 1%,
+            and on Hopper long lists at D = 128 take up to a tenth less time. The reference does not round.
         backend: the implementation to use; by default the best that accepts the call.
 
     Returns:

@@ -31,8 +31,9 @@ Forward = Callable[[BlockSparseArgs, Int8Keys, Tensor | None, Tensor, Tensor], N
 def pack(
     k: Tensor, v: Tensor, order: Tensor, moments: Moments, copies_values: bool, pooling: tuple[int, float] | None = None
 ) -> tuple[Int8Keys, Pooled | None]:
-    """Gathers by int32 [Hkv, tiles x 64], in which -1 is padding. `pooling` is the number of text blocks, and the scale."""
+    """Gathers by int32 [Hkv, tiles x 64], in which -1 is padding. `pooling` has the text blocks and the scale."""
     from attn_vsa._backends.triton.kernels import packing
+    from attn_vsa._backends.triton.kernels.pooled import HIDDEN
 
     (batch, tokens, heads, dim), blocks = k.shape, order.shape[1] // _TILE
     shape = (batch, heads, blocks * _TILE, dim)
@@ -42,7 +43,7 @@ def pack(
     if pooling:
         sampled = -(-(blocks - text_blocks) // spacing) * _TILE
         means = k.new_empty(2, heads, blocks, dim, dtype=tuning.pooled_dtype(k))
-        bias = k.new_full((heads, -(-blocks // 128) * 128), packing.HIDDEN.value, dtype=torch.float16)
+        bias = k.new_full((heads, -(-blocks // 128) * 128), HIDDEN.value, dtype=torch.float16)
         pools = [*means, bias, means.new_empty(heads, 2, sampled, dim)]
     packing.pack[(batch * heads * blocks,)](
         *(*strided(k), *strided(v), order, order.stride(0), *moments, keys, scales, values, *pools),

@@ -1,7 +1,7 @@
 """What an implementation of `approximate_attention` receives and returns."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,7 +65,8 @@ class ApproximateArgs(NamedTuple):
         """The same call for one sample of the batch."""
         if len(self.q) == 1:
             return self
-        return self._make(x[number : number + 1] if isinstance(x, Tensor) else x for x in self)
+        fields: list[Any] = [x[number : number + 1] if isinstance(x, Tensor) else x for x in self]
+        return ApproximateArgs(*fields)
 
     def heads(self, of_q: slice, of_k: slice) -> "ApproximateArgs":
         """The same call for some KV heads, and their query heads."""

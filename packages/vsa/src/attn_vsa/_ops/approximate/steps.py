@@ -81,13 +81,13 @@ class Steps(Generic[Packed]):
     moments: Callable[[Tensor, Tensor], Moments]
     """Of q and k."""
     sort: Callable[[Tensor, Tensor], Tensor]
-    """From q and k, with one head each for a KV head, to int32 [Hkv, N]: an order in which blocks have similar tokens."""
+    """From q and k, with one head each for a KV head, to int32 [Hkv, N]: an order with blocks of similar tokens."""
     pack: Callable[[Grouped], Packed]
     score: Callable[[Grouped, Packed], Tensor]
     """fp32 [H, query blocks, key blocks]. A pair is computed exactly if its score is above its head's threshold.
 
-    Blocks of text come first, and then each block with itself: a few rows may look at nothing but their own token, which
-    neither a pooled block nor a sample would show.
+    Blocks of text come first, and then each block with itself: a few rows may look at nothing but their own token,
+    which neither a pooled block nor a sample would show.
     """
     measure: Callable[[Grouped, Packed, Tensor, Tensor, Sample], Tensor]
     """From the scores and [H, LEVELS] thresholds to each row's squared error in its channels, [H, ROWS, LEVELS]."""

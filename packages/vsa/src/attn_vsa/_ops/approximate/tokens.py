@@ -34,7 +34,7 @@ def text_lengths(args: ApproximateArgs) -> list[Tensor | int]:
 
 
 def text_slots(args: ApproximateArgs) -> Tensor | None:
-    """The start of one sample's `Grouped.key_order`: the tokens of the prefix and suffix that are seen, in whole blocks."""
+    """The start of one sample's `Grouped.key_order`: the seen tokens of the prefix and suffix, in whole blocks."""
     if not (blocks := -(-(args.prefix + args.suffix) // BLOCK)):
         return None
     (prefix, suffix), slot = text_lengths(args), torch.arange(blocks * BLOCK, device=args.q.device)

@@ -97,7 +97,7 @@ def pack(
 ) -> None:
     """A program gathers one block, quantises its keys, and pools it as `steps.Pooled` describes.
 
-    One video block in `spacing` also leaves its deviations from the pooled key and value, whose product is the covariance.
+    One video block in `spacing` also leaves its deviations from the pooled key and value, for the covariance.
     """
     batch, head, block = locate(blocks, kv_heads, 1)
     flat_block, channels = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)

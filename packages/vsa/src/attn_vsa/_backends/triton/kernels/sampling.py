@@ -1,4 +1,4 @@
-"""Measures the error of some rows at every level of density. One kernel takes them against each block, and one mixes."""
+"""Measures the error of some rows at every level of density: takes them against each block, and then mixes those."""
 
 import triton.language as tl
 

@@ -50,7 +50,7 @@ def find_basis(
     WIDTH: tl.constexpr,
     QUERY_SHARE: tl.constexpr,
 ) -> None:
-    """One step of subspace iteration on a sample, from WIDTH of its tokens. One more row of the result is their mean."""
+    """One step of subspace iteration on a sample, from WIDTH of its tokens. A last row holds their mean."""
     head, channels = tl.program_id(0).to(tl.int64), tl.arange(0, 2 * DIM)
     q, k = q + head * q_h, k + head * k_h
     sample = _side_by_side(q, q_s, k, k_s, spread_tokens(keys, 64), DIM)
