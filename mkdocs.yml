@@ -29,6 +29,7 @@ nav:
   - Guide:
       - guide/install.md
       - guide/video.md
+      - guide/approximate.md
       - guide/masks.md
       - guide/backends.md
       - guide/layer.md
@@ -41,6 +42,7 @@ nav:
   - Integrations:
       - integrations/drop-ins.md
       - integrations/diffusers.md
+      - integrations/comfyui.md
       - integrations/fastvideo.md
       - integrations/flash-attention.md
       - integrations/transformers.md
@@ -59,6 +61,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/vsa.md
+      - benchmarks/approximate.md
       - benchmarks/forward.md
       - benchmarks/sparse-mla.md
       - benchmarks/v4.md

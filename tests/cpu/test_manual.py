@@ -28,7 +28,7 @@ RUN_ELSEWHERE = {
 
 def run_examples(pages, folder, **settings):
     environment = with_helpers(**settings)
-    environment["PYTHONPATH"] += f":{ROOT / 'packages/sparse-mla-v4/tests'}"
+    environment["PYTHONPATH"] += f":{ROOT / 'packages/sparse-mla-v4/tests'}:{ROOT / 'packages/vsa/tests'}"
     command = [sys.executable, ROOT / "tests/helpers/manual_inputs.py", *pages]
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]

@@ -53,6 +53,12 @@ def video_page():
     yield is_close(x.out[:, :64], attention(x.q[:, :64], x.k[:, :64], x.v[:, :64]))
 
 
+def approximate_page():
+    x = yield {}
+    exact = attention(x.q, x.k, x.v).float()
+    yield (x.out - exact).norm() < 0.05 * exact.norm()
+
+
 def backends_page():
     x = yield {}
     yield is_close(x.out, attention(x.q, x.k, x.v, causal=True))
@@ -105,17 +111,18 @@ def transformers_page():
 
 
 def diffusers_page():
-    from diffusers import WanTransformer3DModel
+    from video_models import prompt, wan_pipeline
 
-    model = WanTransformer3DModel(num_attention_heads=1, text_dim=16, freq_dim=32, ffn_dim=64, num_layers=1)
+    pipeline = wan_pipeline()
     gates = {
-        "blocks.0.to_gate_compress.weight": torch.randn(128, 128),
-        "blocks.0.to_gate_compress.bias": torch.randn(128),
+        f"blocks.{number}.to_gate_compress.{name}": torch.randn_like(like)
+        for number, block in enumerate(pipeline.transformer.blocks)
+        for name, like in block.attn1.to_q.named_parameters()
     }
     (folder := Path("path/to/FastWan/transformer")).mkdir(parents=True)
     save_file(gates, folder / "diffusion_pytorch_model.safetensors")
-    x = yield {"pipeline": SimpleNamespace(transformer=model)}
-    yield all(torch.equal(x.gates[name], gates[name]) for name in gates)
+    x = yield {"pipeline": pipeline, "inputs": prompt() | {"num_inference_steps": 2, "height": 96, "width": 128}}
+    yield all(torch.equal(x.gates[name], gates[name]) for name in gates) and Path("report.png").is_file()
 
 
 def fastvideo_page():

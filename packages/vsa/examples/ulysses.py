@@ -20,8 +20,8 @@ rank, ranks = dist.get_rank(), dist.get_world_size()
 
 torch.manual_seed(0)  # every rank draws the whole clip, so that it can check its share
 grid = (5, 13, 21)
-whole = torch.randn(3, 1, 5 * 13 * 21, 2 * ranks, 64).to(device, torch.bfloat16)
-q, k, v = (x.tensor_split(ranks, dim=1)[rank].requires_grad_() for x in whole)
+whole = torch.randn(3, 1, 5 * 13 * 21, 2 * ranks, 64).to(device, torch.bfloat16).requires_grad_()
+q, k, v = (x.tensor_split(ranks, dim=1)[rank] for x in whole)
 
 out = ulysses_attention(q, k, v, grid=grid, sparsity=0.8)
 out.sum().backward()

@@ -64,7 +64,7 @@ def test_compiled_code_follows_a_pin(declare):
 
 def test_the_custom_ops_keep_torch_librarys_contract():
     q, k, indices, counts = draw()
-    arguments = (q, k, k.detach().clone(), indices.int(), counts.int(), None, 64, 0.25, True, False)
+    arguments = (q, k, k.detach().clone(), indices.int(), counts.int(), None, 64, 0.25, True, False, False)
     assert set(torch.library.opcheck(torch.ops.attn_core.block_sparse_reference, arguments).values()) == {"SUCCESS"}
     arguments = (q, k, k.detach().clone(), None, 5, 0, 0.25)
     assert set(torch.library.opcheck(torch.ops.attn_core.attention_reference, arguments).values()) == {"SUCCESS"}
@@ -73,7 +73,7 @@ def test_the_custom_ops_keep_torch_librarys_contract():
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 def test_tracers_see_the_ops_without_gradients(mode):
     graph = make_fx(both_ops, tracing_mode=mode)(*draw(grad=False))
-    assert "block_sparse_reference" in graph.code
+    assert "block_sparse_reference" in graph.code or "attn_vsa.cpu_forward" in graph.code
     inputs = draw(grad=False)
     torch.testing.assert_close(graph(*inputs), both_ops(*inputs))
 

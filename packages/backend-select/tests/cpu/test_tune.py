@@ -160,7 +160,8 @@ def test_a_sparse_entry_orders_the_backends_for_those_sizes_only(attn):
         return [each.name for each in explain(block_sparse_attention, x, x, x, indices).candidates]
 
     attn("tune", *BLOCKS)
-    assert order(2)[0] == order(1)[-1] == "reference"
+    timed = "vsa.cpu" if "vsa.cpu" in order(1) else "reference"
+    assert order(2)[0] == timed != order(1)[0]
 
 
 @pytest.mark.parametrize(

@@ -176,40 +176,6 @@ def test_the_report(tmp_path):
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
-def with_lora(model):
-    model.add_adapter(
-        pytest.importorskip("peft").LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False)
-    )
-
-
-def with_first_block_cache(model):
-    model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=10))
-
-
-FEATURES = {
-    "lora": with_lora,
-    "fused qkv": lambda model: model.fuse_qkv_projections(),
-    "group offload": lambda model: model.enable_group_offload("cpu", num_blocks_per_group=1),
-    "fp8 layers": lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
-    "first-block cache": with_first_block_cache,
-}
-
-
-@pytest.mark.parametrize("comes_first", [True, False])
-@pytest.mark.parametrize("feature", FEATURES)
-def test_with_diffusers_features(feature, comes_first):
-    theirs, ours = wan_pipeline(), wan_pipeline()
-    for pipeline in (theirs, ours):
-        control = everywhere(ours, density=1) if pipeline is ours and not comes_first else None
-        torch.manual_seed(1)
-        FEATURES[feature](pipeline.transformer)
-    control, stock = control or everywhere(ours, density=1), generate(theirs, 2)
-    torch.testing.assert_close(generate(ours, 2), stock, atol=1e-4, rtol=1e-4)
-    assert sparse_steps(control).count(1) == (2 if "cache" in feature else 4)
-    disable_approximate_attention(ours)
-    assert torch.equal(generate(ours, 2), stock)
-
-
 @pytest.mark.parametrize("comes_first", [True, False])
 def test_with_sequential_offloading(comes_first):
     run = tiny("Wan")

@@ -186,7 +186,7 @@ X = torch.zeros(1, 300, 2, 8)
         ({"sparsity": None, "topk": 2.5}, "topk is 2.5"),
         ({"prefix": -1}, "prefix is -1; it takes a number of tokens from 0"),
         ({"prefix": (3, 1.5)}, r"prefix is \(3, 1.5\)"),
-        ({"prefix": 10}, "its product must be q's length, 300, less the prefix of 10"),
+        ({"prefix": 10}, "its product must be q's length, 300, less the 10 outside the video"),
         ({"gate": X[:, :, :1]}, r"gate has shape \(1, 300, 1, 8\); it takes q's"),
         ({"gate": X.half()}, "gate has dtype float16; it takes float32"),
         ({"k": X[:, :64], "v": X[:, :64]}, "it must have q's length, 300"),

@@ -1,7 +1,8 @@
-"""Adds and removes submodules of a model that accelerate or diffusers offloads."""
+"""Adds and removes submodules of a model whose weights accelerate or diffusers offloads or casts between calls."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -11,9 +12,20 @@ def _sequential_hook(module: nn.Module) -> Any:
     return hook if getattr(hook, "offload", False) else None
 
 
-def _group_hook(module: nn.Module) -> Any:
+def _diffusers_hook(module: nn.Module, name: str) -> Any:
     registry = vars(module).get("_diffusers_hook")
-    return registry and registry.get_hook("group_offloading")
+    return registry and registry.get_hook(name)
+
+
+def _group_hook(module: nn.Module) -> Any:
+    return _diffusers_hook(module, "group_offloading")
+
+
+def compute_dtype(linear: Any) -> torch.dtype:
+    """With layerwise casting, it is not that of the stored weight. An adapter may wrap the layer."""
+    hooks = (_diffusers_hook(each, "layerwise_casting") for each in linear.modules())
+    dtype: torch.dtype = next((hook.compute_dtype for hook in hooks if hook), linear.weight.dtype)
+    return dtype
 
 
 def _group_config(model: nn.Module) -> Any:

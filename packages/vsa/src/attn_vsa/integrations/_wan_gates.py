@@ -123,7 +123,7 @@ def new(
             raise ValueError("transformer is sharded already; add gates first, so that they are sharded with it")
         if like.is_meta and name in loaded:
             raise ValueError("transformer is on the meta device, which would lose the gates; load its weights first")
-        projected = block.attn1.to_q.weight
-        dtype = projected.dtype if projected.dtype in checks.FLOATS else like.dtype
+        projected = _offloading.compute_dtype(block.attn1.to_q)
+        dtype = projected if projected in checks.FLOATS else like.dtype
         gates[name] = _projection(name, weights if name in loaded else None, width, like.device, dtype)
     return gates
