@@ -168,7 +168,7 @@ print(callable(vsa.forward) and callable(mla.attend))
 
 def test_installed_from_a_folder_of_wheels(dist, venv):
     venv.install("--no-index", "--find-links", dist, "attn-kernels[all]")
-    assert "backend  reference" in venv.run("attn", "demo")
+    assert "backend  vsa.cpu" in venv.run("attn", "demo")
     assert "backend  reference" in venv.run("attn", "demo", "mla")
     if sys.platform != "linux":
         return
@@ -178,13 +178,13 @@ def test_installed_from_a_folder_of_wheels(dist, venv):
     assert re.search(r"sm_100a +intact", venv.run("attn", "doctor"))
     next(venv.folder.rglob("sm_100a.so")).write_bytes(b"damaged")
     assert "sm_100a.so is corrupt" in venv.run("attn", "doctor", status=1)
-    assert "backend  reference" in venv.run("attn", "demo", "--grid", "4,8,8")
+    assert "backend  vsa.cpu" in venv.run("attn", "demo", "--grid", "4,8,8")
 
 
 def test_installed_twice_from_a_git_url_with_extras(checkout, venv):
     for _ in range(2):
         venv.install(f"attn-kernels[vsa] @ git+file://localhost{checkout}")
-    assert "backend  reference" in venv.run("attn", "demo", "--grid", "4,8,8")
+    assert "backend  vsa.cpu" in venv.run("attn", "demo", "--grid", "4,8,8")
     installed = venv.run("python", "-m", "pip", "freeze")
     assert "#subdirectory=packages/vsa" in installed
     assert "#subdirectory=packages/sparse-mla-v4" not in installed
@@ -195,7 +195,7 @@ def test_installed_from_one_git_url_per_package(checkout, venv):
     venv.install(f"attn-core @ {url}/attn-core")
     assert "no installed plugin has a demo" in venv.run("attn", "demo", status=1)
     venv.install(f"attn-vsa @ {url}/vsa")
-    assert "backend  reference" in venv.run("attn", "demo", "--grid", "4,8,8")
+    assert "backend  vsa.cpu" in venv.run("attn", "demo", "--grid", "4,8,8")
 
 
 def test_the_manuals_plugin_installs_is_chosen_and_conforms(checkout, dist, venv):
