@@ -32,6 +32,14 @@ def _grouped(entries: Sequence[Entry], key: Callable[[Entry], object]) -> dict[o
     return groups
 
 
+def _density(entries: Sequence[Entry]) -> float:
+    return statistics.fmean(each.density for each in entries)
+
+
+def _worst_error(entries: Sequence[Entry]) -> float:
+    return max(each.error for each in entries)
+
+
 class Report(NamedTuple):
     """`print` gives a table of the steps and one of the layers. Layers that a cache skipped have no sparse entries."""
 
@@ -41,7 +49,7 @@ class Report(NamedTuple):
         lines = [f"{name:>5}  sparse calls  density  worst error  dense because of"]
         for number, own in _grouped(self.entries, lambda each: getattr(each, name)).items():
             sparse = f"{sum(each.reason is None for each in own)} of {len(own)}"
-            density, error = statistics.fmean(each.density for each in own), max(each.error for each in own)
+            density, error = _density(own), _worst_error(own)
             reasons = "; ".join(dict.fromkeys(each.reason for each in own if each.reason))
             lines.append(f"{number:5}  {sparse:>12}  {density:7.1%}  {error:11.1%}  {reasons}".rstrip())
         return lines
@@ -59,10 +67,7 @@ class Report(NamedTuple):
         cells = _grouped([each for each in self.entries if each.reason is None], lambda each: (each.layer, each.step))
         figure = Figure(figsize=(11, 4.5), layout="constrained")
         figure.suptitle("Grey cells did not run sparse")
-        panels: list[tuple[str, Callable[[list[Entry]], float]]] = [
-            ("density", lambda own: statistics.fmean(each.density for each in own)),
-            ("estimated error of the worst head", lambda own: max(each.error for each in own)),
-        ]
+        panels = [("density", _density), ("estimated error of the worst head", _worst_error)]
         for number, (title, summary) in enumerate(panels, start=1):
             rows = [
                 [summary(cells[y, x]) if (y, x) in cells else math.nan for x in range(steps)] for y in range(layers)

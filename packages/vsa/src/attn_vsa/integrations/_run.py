@@ -102,9 +102,6 @@ class Run:
     ) -> Tensor | None:
         """On [B, L, H, D]. None asks the caller to run dense. Within a pass, masks with one name are read only once."""
         (q, k, v), settings = qkv, self.settings
-        if q.shape[1] < settings.min_tokens:
-            self.note_dense(layer, "fewer than min_tokens")
-            return None
         if (lengths := self._text_lengths(mask, q, layout, mask_name)) is None:
             self.note_dense(layer, "a mask that is more than padded text")
             return None
