@@ -49,11 +49,13 @@ struct Target {
 
 // kEarly lets a kernel start before the previous one of its stream has ended (9.0 and later). It must then
 // call cudaGridDependencySynchronize() before it touches global memory.
-// With kTogether all blocks are resident at once, so that they may wait for each other.
+// With kTogether all blocks are resident at once, so that they may wait for each other. Where they cannot be, as on a
+// GPU that is shared out among processes, `launch` does nothing and returns false.
 enum class Start { kInTurn, kEarly, kTogether };
 
 template <auto kKernel, int kThreads, int kSharedBytes, Start kStart = Start::kInTurn, int kCluster = 1, class Params>
-void launch(const Target& target, int blocks, const Params& params, int shared_bytes = kSharedBytes) {
+bool launch(const Target& target, int blocks, const Params& params, int shared_bytes = kSharedBytes,
+            unsigned cluster = kCluster) {
   static std::atomic<uint64_t> devices_ready{0};
   const uint64_t device_bit = target.device < 64 ? uint64_t{1} << target.device : 0;
   if (!(devices_ready.load() & device_bit)) {
@@ -68,15 +70,13 @@ void launch(const Target& target, int blocks, const Params& params, int shared_b
   if (kStart == Start::kEarly) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   }
-  if (kCluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {kCluster, 1, 1};
+  if (cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {cluster, 1, 1};
   const cudaLaunchConfig_t config{blocks, kThreads, size_t(shared_bytes), target.stream, attributes, count};
   cudaLaunchKernelEx(&config, kKernel, params);
   const cudaError_t status = cudaGetLastError();
-  if (status == cudaErrorCooperativeLaunchTooLarge) {
-    TVM_FFI_THROW(RuntimeError) << "the launch has " << blocks << " blocks that wait for each other; it takes "
-                                << "a GPU with as many SMs open to this process. Call the unfused stages instead";
-  }
+  if (status == cudaErrorCooperativeLaunchTooLarge) return false;
   check(status, "kernel launch");
+  return true;
 }
 
 }  // namespace attn

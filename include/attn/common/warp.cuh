@@ -28,6 +28,17 @@ __device__ T uniform(T value) {
 // For a condition that is the same in all lanes. The compiler then knows that the warp stays together.
 __device__ inline bool all_agree(bool condition) { return __all_sync(kWholeWarp, condition); }
 
+// The sum over this lane and the lower ones.
+template <class T>
+__device__ T inclusive_sum(T x) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T below = __shfl_up_sync(kWholeWarp, x, distance);
+    if (lane_id() >= distance) x += below;
+  }
+  return x;
+}
+
 // Four neighbouring lanes, a quad, share one row of a tensor-core accumulator.
 __device__ inline float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));

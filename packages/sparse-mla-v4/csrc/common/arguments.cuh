@@ -14,13 +14,21 @@ inline constexpr int kHeadDim = 512, kIndexDim = 128;
 // A decode step is a chain of short kernels, so each is launched while the one before still runs.
 inline constexpr Start kChained = __CUDA_ARCH_LIST__ >= 900 ? Start::kEarly : Start::kInTurn;
 
-// Comes before such a kernel touches global memory.
-__device__ inline void take_turn() {
+// Lets the next such kernel start.
+__device__ inline void admit_next() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// Comes before such a kernel touches global memory.
+__device__ inline void await_turn() {
+#if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
+
+__device__ inline void take_turn() { admit_next(), await_turn(); }
 
 __device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
@@ -38,12 +46,14 @@ struct Array {
   __device__ T* at(int64_t row, int group = 0) const { return data + row * row_stride + group * group_stride; }
 };
 
-// A contiguous list of int32 or int64.
+// A contiguous list of int32 or int64. An absent one counts from 0.
 class Integers {
  public:
-  explicit Integers(const Tensor& x) : data_(data<void>(x)), is_wide_(x.dtype().bits == 64) {}
+  explicit Integers(const OptionalTensor& x)
+      : data_(data<void>(x)), is_wide_(x.has_value() && x.value().dtype().bits == 64) {}
 
   __device__ int64_t operator[](int64_t i) const {
+    if (!data_) return i;
     return is_wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int*>(data_)[i];
   }
 
@@ -51,6 +61,8 @@ class Integers {
   const void* data_;
   bool is_wide_;
 };
+
+__device__ inline int index_or_none(int64_t index) { return uint64_t(index) <= INT32_MAX ? index : -1; }
 
 // Each sequence's pages.
 struct BlockTable {
@@ -68,6 +80,12 @@ struct BlockTable {
     page_rows(column, row, number & INT32_MAX);
     const bool is_listed = uint64_t(sequence) < sequences && uint64_t(number) <= INT32_MAX && column < width;
     return {is_listed ? pages.at(sequence)[column * pages.stride] : -1, row};
+  }
+
+  // Its slot, or -1.
+  __device__ int slot(int64_t sequence, int64_t number) const {
+    const auto [page, row] = find(sequence, number);
+    return index_or_none(int64_t{page} * page_rows.divisor + row);
   }
 };
 

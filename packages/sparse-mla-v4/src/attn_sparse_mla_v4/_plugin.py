@@ -59,7 +59,7 @@ SM100 = replace(
 _BF16, _FP32 = (torch.bfloat16,), (torch.float32,)
 _ROPE, _ROWS = {"rope_dim": (64,)}, {"channels": (128, 512), "rope_dim": (64,)}
 _STEM = {"key_dim": (512,), "rope_dim": (64,)}
-_INDEX = {"index_heads": (64,), "index_dim": (128,)}
+_LOGITS = Support(dtypes=_FP32, dims={"index_heads": (32, 64), "index_dim": (128,)}, features=("mxfp4", "paged"))
 
 
 def _stage(name: str, folder: str, dims: dict[str, int] | None = None, *features: str) -> Op:
@@ -100,14 +100,14 @@ OPS = (
 
 # What each module of _backends/cuda takes, by op.
 _KERNELS = {
-    "index_logits": {"index_logits": Support(dtypes=_FP32, dims=_INDEX, features=("mxfp4", "paged"))},
+    "index_logits": {"index_logits": _LOGITS},
     "gemm": {
         "fp8_linear": Support(dtypes=_BF16),
         "frontend": Support(dtypes=_BF16, dims=_STEM),
         "root_fusion": Support(dtypes=_BF16, dims={**_STEM, "index_dim": (128,)}),
     },
+    "topk": {"learned_topk": Support(dtypes=_BF16 + _FP32)},
     "rows": {
-        "learned_topk": Support(dtypes=_FP32),
         **dict.fromkeys(("quantize", "index_queries"), Support(dtypes=_BF16, dims=_ROPE)),
         **dict.fromkeys(("insert_rows", "compress"), Support(dtypes=_BF16 + _FP32, dims=_ROWS)),
         "save_state": Support(dtypes=_BF16 + _FP32, dims={"channels": _ROWS["channels"]}),
@@ -133,14 +133,13 @@ def _from_images(name: str, modules: Iterable[str], archs: tuple[str, ...], evid
     ]
 
 
+(_SM100_LOGITS,) = _from_images("v4.sm100", ("index_logits",), _BLACKWELL, Evidence.EMULATED)
 TRITON_LOGITS = replace(
     TRITON,
     name="v4.triton",
     op=LOGITS_OP.name,
     forward="attn_sparse_mla_v4._backends.triton.index_logits:forward",
-    supports=Support(
-        min_capability=(8, 0), dtypes=_FP32, dims={**_INDEX, "index_heads": (32, 64)}, features=LOGITS_OP.features
-    ),
+    supports=replace(_LOGITS, min_capability=(8, 0), features=LOGITS_OP.features),
 )
 
 PLUGIN = Plugin(
@@ -152,8 +151,9 @@ PLUGIN = Plugin(
         TRITON,
         TRITON_LOGITS,
         *_from_images("v4.sm90", _KERNELS, ("sm90",), Evidence.HARDWARE),
-        *_from_images("v4.sm100", ("index_logits", "gemm"), _BLACKWELL, Evidence.EMULATED),
-        *_from_images("v4.cuda", ("rows",), _OTHER_ARCHS, Evidence.SAME_SOURCE),
+        replace(_SM100_LOGITS, supports=replace(_SM100_LOGITS.supports, dims={**_LOGITS.dims, "index_heads": (64,)})),
+        *_from_images("v4.sm100", ("gemm",), _BLACKWELL, Evidence.EMULATED),
+        *_from_images("v4.cuda", ("topk", "rows"), _OTHER_ARCHS, Evidence.SAME_SOURCE),
     ),
     demos=(
         Command(name="mla", target="attn_sparse_mla_v4._demo:demo", help="A V4 decode step over FP8 caches"),
@@ -175,6 +175,7 @@ PLUGIN = Plugin(
             ("linear", "gemms:linear", "V4-Pro's FP8 projections"),
             ("fusions", "gemms:fusions", "Each fusion against its unfused stages"),
             ("layer", "layer:layer", "A whole V4-Pro CSA layer"),
+            ("eager", "layer:eager", "That layer's decode step when it is called, against a CUDA graph"),
             ("stages", "layer:stages", "Each stage of that layer"),
         )
     ),

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attn_sparse_mla_v4 import IndexKeys, index_logits, learned_topk, select_entries, selection_workspace
+from attn_sparse_mla_v4 import IndexKeys, entry_slots, index_logits, learned_topk, select_entries, selection_workspace
 
 KEYS = 24
 
@@ -69,3 +69,37 @@ def test_out_must_not_overlap_what_a_later_part_reads():
     (q, keys, weights), _ = draw((3,), False)
     with pytest.raises(ValueError, match="out overlaps weights"):
         select_entries(q, keys, weights, 2, out=weights.view(torch.int32), max_workspace=4 * KEYS)
+
+
+@pytest.mark.parametrize("sequences", [None, torch.tensor([2, 0, -1, 2, 7])])
+def test_a_block_table_gives_the_slots_of_the_positions(sequences):
+    torch.manual_seed(0)
+    logits, ends = torch.randn(5, KEYS), torch.tensor([24, 3, 0, 17, 24], dtype=torch.int32)
+    paging = {"block_table": torch.randint(-1, 9, (5, 5)).int(), "page_size": 4, "sequences": sequences}
+    slots = learned_topk(logits, 6, row_ends=ends, **paging)
+    assert torch.equal(slots, entry_slots(learned_topk(logits, 6, row_ends=ends), **paging))
+    assert (slots >= 0).any()
+
+
+TABLE = torch.zeros(3, 2, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ordered": None}, "ordered is None"),
+        ({"page_size": 4}, "block_table is None; page_size and sequences go with one"),
+        ({"sequences": torch.arange(3)}, "block_table is None"),
+        ({"block_table": TABLE}, "page_size is None"),
+        ({"block_table": TABLE, "page_size": 0}, "page_size is 0"),
+        ({"block_table": TABLE[:2], "page_size": 4}, r"block_table has shape \(2, 2\); it takes \[3, M\]"),
+        ({"block_table": TABLE[:, :0], "page_size": 4}, "at least one element"),
+        ({"block_table": TABLE.long(), "page_size": 4}, "block_table .*int64"),
+        ({"block_table": TABLE, "page_size": 4, "sequences": torch.arange(2)}, r"sequences has shape \(2,\)"),
+    ],
+)
+def test_bad_options_of_the_topk_are_named_before_anything_is_written(options, message):
+    out = torch.full((3, 2), -7, dtype=torch.int32)
+    with pytest.raises((TypeError, ValueError), match=message):
+        learned_topk(torch.randn(3, KEYS), 2, out=out, **options)
+    assert (out == -7).all()

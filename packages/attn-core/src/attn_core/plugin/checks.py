@@ -150,8 +150,8 @@ def check_type(name: str, value: object, kind: type) -> None:
         raise TypeError(f"{name} has type {type(value).__name__}; it takes {wanted}")
 
 
-def check_count(name: str, value: int, lowest: int, bits: int = 31) -> None:
-    if not is_int(value) or not lowest <= value < 2**bits:
+def check_count(name: str, value: int | None, lowest: int, bits: int = 31) -> None:
+    if value is None or not is_int(value) or not lowest <= value < 2**bits:
         raise ValueError(f"{name} is {value!r}; it takes an int from {lowest}, below 2**{bits}")
 
 

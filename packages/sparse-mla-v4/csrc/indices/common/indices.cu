@@ -6,8 +6,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__device__ int index_or_none(int64_t index) { return uint64_t(index) <= INT32_MAX ? index : -1; }
-
 struct SlotParams {
   Array<const int> selection;
   BlockTable table;
@@ -23,20 +21,19 @@ __global__ void __launch_bounds__(kThreads) v4_entry_slots(const __grid_constant
   const int64_t sequence = p.sequences[blockIdx.x];
   for (int first = threadIdx.x; first < p.width; first += kAtOnce * kThreads) {
     // Look up four entries before storing any, so that the loads overlap.
-    int2 places[kAtOnce];
+    int slots[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      places[i] = p.table.find(sequence, p.selection.at(blockIdx.x)[min(first + i * kThreads, p.width - 1)]);
+      slots[i] = p.table.slot(sequence, p.selection.at(blockIdx.x)[min(first + i * kThreads, p.width - 1)]);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int64_t slot = int64_t{places[i].x} * p.table.page_rows.divisor + places[i].y;
-      if (first + i * kThreads < p.width) p.out.at(blockIdx.x)[first + i * kThreads] = index_or_none(slot);
+      if (first + i * kThreads < p.width) p.out.at(blockIdx.x)[first + i * kThreads] = slots[i];
     }
   }
 }
 
-void entry_slots(Tensor selection, Tensor block_table, Tensor sequences, Tensor out, int page_rows) {
+void entry_slots(Tensor selection, Tensor block_table, OptionalTensor sequences, Tensor out, int page_rows) {
   const SlotParams params{Array<const int>::of(selection), BlockTable::of(block_table, page_rows), Integers(sequences),
                           Array<int>::of(out), int(out.size(1))};
   launch<v4_entry_slots, kThreads, 0, kChained>(Target(out), out.size(0), params);

@@ -1,260 +1,364 @@
-// Exact top-k of each row. A CTA takes a row.
+// Exact top-k of each row. A CTA takes a row; or, where rows are few and long, the CTAs of a cluster each take a share.
 //
-// Candidates that beat a threshold are appended to a list in shared memory, in the order of their indices.
-// When the list is full, a radix selection cuts it to the best k, and the worst of those becomes the threshold.
-// A later candidate that only equals it would lose the tie. So no distribution of values overflows anything.
-// The first threshold is guessed from a sample. In the rare case that fewer than k beat it, the row is read again.
-#include "common/arguments.cuh"
+//   1. Every CTA of a row draws the same sample, and from it a threshold that somewhat more than k values reach.
+//   2. It reads its share once, and lists those values in shared memory.
+//   3. The first CTA collects the others' lists, and selects the best k.
+//
+// The list may get too few, if the sample misleads, or overflow, if thousands of values tie at the threshold. The first
+// CTA then selects from the row itself, which it reads up to ten times.
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "attn/sm80/async_copy.cuh"
+#include "select.cuh"
 
 namespace attn::v4 {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32, kRun = 8, kChunk = kThreads * kRun;
-constexpr int kMostKept = 2048, kCapacity = kMostKept + kChunk;
-constexpr int kAhead = 3;  // chunks on their way to L2
+constexpr uint32_t kValues = 32;       // that a thread loads at once
+constexpr uint32_t kSamples = 512;     // each is the largest value of some vectors
+constexpr uint32_t kMostInDoubt = 64;  // so many are settled by comparing all pairs
+constexpr uint32_t kMostKept = 2048;
+template <int kThreads>
+constexpr bool kIsShareable = __CUDA_ARCH_LIST__ >= 900 && kThreads == 512;  // a row, among a cluster
+constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
 
-struct Params {
-  const float* logits;
-  int64_t row_stride;
-  const int *starts, *ends;
-  int* out;
-  int64_t out_stride;
-  int columns, k;
-};
+// The list's room lies at least five standard deviations above the size that the sample aims at.
+__host__ __device__ constexpr uint32_t capacity(uint32_t k) { return 3 * k + 3072; }
 
-// A thread's consecutive candidates.
-struct alignas(16) Run {
-  uint32_t words[kRun];
-};
-
-// Keys above `key` are kept, and the first `ties` of those equal to it.
-struct alignas(8) Cut {
-  uint32_t key, ties;
-};
-
+// After it comes the list, and then the k chosen positions. An entry of the list is at first a position and the word
+// of the row that holds its value, and later a key.
 struct Memory {
-  Run keys[kCapacity / kRun], indices[kCapacity / kRun];
-  Run histograms[4][256 / kRun];  // one for each byte of a key
-  uint32_t warp_counts[2][kWarps];
-  Cut cut;
+  SelectMemory select;
+  uint64_t in_doubt[kMostInDoubt];
+  uint32_t listed, doubted, chosen;
+
+  __device__ uint64_t* list() { return reinterpret_cast<uint64_t*>(this + 1); }
+  static constexpr int bytes(uint32_t k) { return sizeof(Memory) + 8 * capacity(k) + 4 * k; }
 };
 
-// Keys order as their values do, and 0, which none has, stands for no candidate.
-// The addition turns -0 into 0, and any NaN into the one with the highest key.
-__device__ uint32_t key_of(float value) {
+template <class T>
+struct Params {
+  Array<const T> logits;
+  const int *starts, *ends;
+  BlockTable table;
+  Integers sequences;
+  Array<int> out;
+  int columns, k, log2_ctas;
+  bool is_ordered;
+};
+
+// The bits order as the values do. The addition turns -0 into 0, and any NaN into the highest.
+__device__ uint32_t order_of(float value) {
   const int bits = __float_as_int(__fadd_rn(value, 0.0f));
   return bits ^ (bits >> 31 | 0x80000000u);
 }
 
-__device__ uint32_t inclusive_sum(uint32_t x) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const uint32_t below = __shfl_up_sync(kWholeWarp, x, distance);
-    if (lane_id() >= distance) x += below;
+// Its inverse. Bits below those of -inf give NaN.
+__device__ float value_of(int order) { return __int_as_float(order ^ (~order >> 31 | 0x80000000u)); }
+
+// A row is a few values at its head, then whole vectors of 16 bytes, and then a few at its tail.
+template <class T>
+struct Row {
+  static constexpr uint32_t kWidth = 16 / sizeof(T);
+
+  const T* data;
+  uint32_t length, head, vectors;
+
+  __device__ Row(const T* first, uint32_t count) : data(first), length(count) {
+    head = min(uint32_t(-reinterpret_cast<uintptr_t>(first) % 16 / sizeof(T)), length);
+    vectors = (length - head) / kWidth;
   }
-  return x;
+
+  __device__ uint32_t edges() const { return length - vectors * kWidth; }
+  __device__ uint32_t edge(uint32_t number) const { return number < head ? number : number + vectors * kWidth; }
+  __device__ const uint4* vector(uint32_t number) const { return reinterpret_cast<const uint4*>(data + head) + number; }
+
+  __device__ static float value(const uint4& vector, int i) {
+    if constexpr (kWidth == 4) return __uint_as_float((&vector.x)[i]);
+    const float2 pair = unpack<Bf16>((&vector.x)[i / 2]);
+    return i % 2 ? pair.y : pair.x;
+  }
+
+  __device__ static float largest(const uint4& vector) {
+    float top = value(vector, 0);
+#pragma unroll
+    for (int i = 1; i < kWidth; ++i) top = fmaxf(top, value(vector, i));
+    return top;
+  }
+
+  // A tie goes to the lower position. That is left-aligned, so that the bins which part equal values are all in use.
+  __device__ uint64_t key(uint32_t position, float value) const {
+    return uint64_t{order_of(value)} << 32 | ~(position << __clz(length - 1));
+  }
+  __device__ uint64_t key(uint32_t position) const { return key(position, float(data[position])); }
+  __device__ uint64_t key_of_entry(uint64_t entry) const {
+    const uint32_t position = entry, word = entry >> 32;
+    return key(position, value({word}, kWidth > 4 && (position - head) % 2));
+  }
+  __device__ uint32_t position(uint32_t aligned) const { return aligned >> __clz(length - 1); }
+};
+
+// By a whole warp: adds each lane's count to a total in shared memory, and returns where the lane's places end.
+__device__ uint32_t claim(uint32_t& total, uint32_t count) {
+  const uint32_t through = inclusive_sum(count), before = lane_id() == 31 && through ? atomicAdd(&total, through) : 0;
+  return __shfl_sync(kWholeWarp, before, 31) + through;
 }
 
-// All threads of the CTA call its functions together.
-class List {
+// Steps 1 and 2, for the vectors from `begin` to `end`.
+template <class T, int kThreads>
+class Filter {
+  static constexpr uint32_t kWidth = Row<T>::kWidth, kLoads = kValues / kWidth, kRound = kLoads * kThreads;
+
  public:
-  __device__ List(Memory& shared, uint32_t k) : shared_(shared), k_(k) {}
+  __device__ Filter(const Row<T>& row, uint32_t begin, uint32_t end) : row_(row), next_(begin), end_(end) {}
 
-  // Sets a threshold that about `rank` of a chunk of samples beat.
-  __device__ void guess(const Run& samples, uint32_t rank) {
-    shared_.keys[threadIdx.x] = samples;
-    threshold_ = max(select<2>(kChunk, rank).key, 1u) - 1;
-  }
-
-  __device__ bool has_enough() const { return size_ >= k_; }
-  __device__ void clear() { size_ = threshold_ = 0; }
-
-  // Takes a chunk of candidates, of which this thread's first has the index `first`.
-  __device__ void offer(const Run& keys, uint32_t first) {
-    for (;; shorten()) {
-      uint32_t count = 0;
+  // Were the values independent, the threshold's rank among the samples would leave four standard deviations to spare.
+  // Where high values come in runs, fewer vectors hold them, and so it leaves more.
+  __device__ float guess(SelectMemory& shared, uint32_t k) {
+    // Two lanes take turns along a run of vectors, which is longer in a long row. The smaller CTA gets no such rows.
+    const uint32_t vectors = kThreads < kSamples || row_.length < 1 << 16 ? 1 : (row_.length >> 18) + 2;
+    float samples[kSamples / kThreads];
+    uint4 drawn[kSamples / kThreads][2];
 #pragma unroll
-      for (uint32_t key : keys.words) count += key > threshold_;
-      const auto [before, total] = scan(count);
-      if (size_ + total > kCapacity) continue;
-      uint32_t place = size_ + before;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (keys.words[i] > threshold_) put(place++, keys.words[i], first + i);
-      }
-      size_ += total;
-      return;
+    for (int i = 0; i < kSamples / kThreads; ++i) {
+      const uint32_t run = 4 * __umulhi(row_.vectors / 4, (i * kThreads + threadIdx.x) / 2 << 24);
+      const uint4* source = row_.vector(run + threadIdx.x % 2);
+      drawn[i][0] = __ldg(source), drawn[i][1] = vectors > 1 ? __ldg(source + 2) : drawn[i][0];
+      samples[i] = -kInfinity;
+#pragma unroll 1
+      for (uint32_t j = 2; j < vectors; ++j) samples[i] = fmaxf(samples[i], Row<T>::largest(__ldg(source + 2 * j)));
     }
+    load();
+#pragma unroll
+    for (int i = 0; i < kSamples / kThreads; ++i) {
+      samples[i] = fmaxf(samples[i], fmaxf(Row<T>::largest(drawn[i][0]), Row<T>::largest(drawn[i][1])));
+    }
+
+    const float misses = __powf(1 - __fdividef(k, row_.length), vectors * kWidth), expected = kSamples * (1 - misses);
+    const uint32_t rank = expected + 4 * expected * rsqrtf(expected) + 4;
+    if (rank > kSamples) return -kInfinity;
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (float sample : samples) visit(order_of(sample));
+    };
+    return value_of(select<uint32_t, kThreads>(shared, for_each, rank, rank / 8 + 3).low);
   }
 
-  __device__ void store(int* out) {
-    if (size_ > k_) shorten();
+  // Follows `guess`. The warps do not wait for each other.
+  __device__ void run(float threshold, Memory& shared, uint32_t room) {
+    for (;; load()) {
+      // Gather the signs of the differences, which are clear where a value reaches the threshold or either is NaN.
+      uint32_t mask = 0;
+#pragma unroll
+      for (int i = kValues - 1; i >= 0; --i) {
+        const float difference = __fadd_rn(Row<T>::value(loaded_[i / kWidth], i % kWidth), __fsub_rn(0, threshold));
+        mask = __funnelshift_l(__float_as_uint(difference), mask, 1);
+      }
+      const uint32_t loads = (min(end_ - next_, kRound) + kThreads - 1 - threadIdx.x) / kThreads;
+      mask = ~mask & __funnelshift_lc(~0u, 0, loads * kWidth);
+
+      // Claim the warp's places in the list, and fill them. Registers cannot be indexed, so the values are copied.
+      uint32_t place = claim(shared.listed, __popc(mask));
+      const uint32_t first = (next_ + threadIdx.x) * kWidth;
+#pragma unroll 1
+      for (mask = place <= room ? mask : 0; mask; mask ^= 1u << 31 - __clz(mask)) {
+        const uint32_t i = 31 - __clz(mask), offset = first + i / kWidth * kThreads * kWidth + i % kWidth;
+        uint2& entry = reinterpret_cast<uint2*>(shared.list())[--place];
+        entry.x = row_.head + offset;
+        copy_async<4>(&entry.y, reinterpret_cast<const uint32_t*>(row_.vector(0)) + offset / (kWidth / 4), true);
+      }
+      if ((next_ += kRound) >= end_) break;
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
-    for (uint32_t i = threadIdx.x; i < k_; i += kThreads) out[i] = flat(shared_.indices)[i];
   }
 
  private:
-  __device__ static uint32_t* flat(Run* runs) { return reinterpret_cast<uint32_t*>(runs); }
-
-  __device__ void put(uint32_t place, uint32_t key, uint32_t index) {
-    flat(shared_.keys)[place] = key, flat(shared_.indices)[place] = index;
-  }
-
-  // The sum of x over the lower threads, and over all. It is also a barrier.
-  __device__ uint2 scan(uint32_t x) {
-    const uint32_t sum = inclusive_sum(x), warp = threadIdx.x / 32;
-    uint32_t* counts = shared_.warp_counts[scans_++ % 2];
-    if (lane_id() == 31) counts[warp] = sum;
-    __syncthreads();
-    const uint32_t of_warp = lane_id() < kWarps ? counts[lane_id()] : 0;
-    return {sum - x + __reduce_add_sync(kWholeWarp, lane_id() < warp ? of_warp : 0),
-            __reduce_add_sync(kWholeWarp, of_warp)};
-  }
-
-  // Finds the key of this rank among the first `size`, a byte at a time. Its later bytes stay 0.
-  // It ends early, with no ties, if all keys that begin alike are kept.
-  template <int kBytes>
-  __device__ Cut select(uint32_t size, uint32_t rank) {
+  __device__ void load() {
+    const uint4* source = row_.vector(next_ + threadIdx.x);
+    const int left = end_ - next_ - threadIdx.x;
 #pragma unroll
-    for (int pass = 0; pass < kBytes; ++pass) flat(shared_.histograms[pass])[threadIdx.x] = 0;
-    __syncthreads();
-    Cut cut{0, rank};
-#pragma unroll
-    for (int pass = 0; pass < kBytes && cut.ties; ++pass) {
-      const int shift = 24 - 8 * pass;
-      uint32_t* bins = flat(shared_.histograms[pass]);  // the highest first
-#pragma unroll 4
-      for (uint32_t i = threadIdx.x; i < size; i += kThreads) {
-        const uint32_t byte = (flat(shared_.keys)[i] ^ cut.key) >> shift;
-        if (byte < 256) atomicAdd(bins + 255 - byte, 1);
-      }
-      __syncthreads();
-      if (threadIdx.x < 32) narrow(cut, shared_.histograms[pass][lane_id()], shift);
-      __syncthreads();
-      cut = shared_.cut;
-    }
-    return cut;
-  }
-
-  // By one warp. The lane whose bins hold the rank publishes the next cut.
-  __device__ void narrow(Cut cut, const Run& counts, int shift) {
-    uint32_t sum = 0;
-#pragma unroll
-    for (uint32_t count : counts.words) sum += count;
-    uint32_t above = inclusive_sum(sum) - sum;
-#pragma unroll
-    for (int i = 0; i < kRun; above += counts.words[i++]) {
-      const uint32_t key = cut.key | (255 - lane_id() * kRun - i) << shift, ties = cut.ties - above;
-      if (ties - 1 < counts.words[i]) shared_.cut = ties == counts.words[i] && key ? Cut{key - 1, 0} : Cut{key, ties};
+    for (int i = 0; i < int(kLoads); ++i) loaded_[i] = i * kThreads < left ? __ldg(source + i * kThreads) : uint4{};
+    if (const uint32_t line = kRound + 8 * threadIdx.x; line < min(end_ - next_, 2 * kRound)) {
+      prefetch(row_.vector(next_ + line));
     }
   }
 
-  // Leaves the best k of more than k entries.
-  __device__ void shorten() {
-    const Cut cut = select<4>(size_, k_);
-    constexpr uint32_t kTie = 1 << 16;  // one word counts both the higher keys and the ties
-    uint32_t earlier = 0;
-    for (uint32_t chunk = 0; chunk < size_; chunk += kChunk) {
-      const uint32_t first = chunk + threadIdx.x * kRun;
-      Run keys = shared_.keys[first / kRun];
-      const Run indices = shared_.indices[first / kRun];
-      uint32_t count = 0;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (first + i >= size_) keys.words[i] = 0;
-        count += keys.words[i] == cut.key ? kTie : keys.words[i] > cut.key;
-      }
-      const auto [before, total] = scan(count);
-      uint32_t ties = (earlier + before) / kTie, place = (earlier + before) % kTie + min(ties, cut.ties);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const uint32_t key = keys.words[i];
-        if (key == cut.key ? ties++ < cut.ties : key > cut.key) put(place++, key, indices.words[i]);
-      }
-      earlier += total;
-    }
-    size_ = k_, threshold_ = cut.key;
-  }
-
-  Memory& shared_;
-  uint32_t k_, size_ = 0, threshold_ = 0, scans_ = 0;
+  const Row<T>& row_;
+  uint32_t next_, end_;
+  uint4 loaded_[kLoads];
 };
 
-// The values at `first` and after, which is on a 16-byte boundary. Those outside the row are not read.
-// Positions are unsigned, so that one before the row's start is too large.
-struct Values {
-  float4 quads[kRun / 4];
-
-  __device__ static bool is_whole(uint32_t first, uint32_t length) { return first < length && first + kRun <= length; }
-
-  __device__ void load(const float* row, uint32_t first, uint32_t length) {
-    if (is_whole(first, length)) {
+// By the whole cluster. The first CTA appends the others' lists to its own if they fit, and gets their total size.
+template <int kThreads>
+__device__ uint32_t collect(Memory& shared, uint32_t rank, int log2_ctas, uint32_t room) {
+  uint32_t total = 0;
+#if __CUDA_ARCH__ >= 900
+  // The barrier's own fences would also wait for global memory.
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  if (rank == 0) {
+    const auto of = [&](uint32_t cta) { return static_cast<Memory*>(__cluster_map_shared_rank(&shared, cta)); };
+    const uint32_t team = kThreads >> log2_ctas, source = (threadIdx.x << log2_ctas) / kThreads;
+    const uint32_t sizes = lane_id() >> log2_ctas ? 0 : of(lane_id())->listed;
+    const uint32_t size = __shfl_sync(kWholeWarp, sizes, source);
+    uint64_t *theirs = of(source)->list(),
+             *mine = shared.list() + __reduce_add_sync(kWholeWarp, sizes * (lane_id() < source));
+    total = __reduce_add_sync(kWholeWarp, sizes);
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x & team - 1; source && total <= room && first < size; first += 4 * team) {
+      uint64_t entries[4];
 #pragma unroll
-      for (int i = 0; i < kRun / 4; ++i) quads[i] = __ldg(reinterpret_cast<const float4*>(row + first) + i);
-    } else if (int(first) < int(length)) {
+      for (int i = 0; i < 4; ++i) entries[i] = theirs[min(first + i * team, size - 1)];
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) (&quads[0].x)[i] = first + i < length ? __ldg(row + int(first) + i) : 0;
+      for (int i = 0; i < 4 && first + i * team < size; ++i) mine[first + i * team] = entries[i];
     }
+    __syncthreads();
   }
-
-  __device__ Run keys(uint32_t first, uint32_t length) const {
-    Run run;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) run.words[i] = key_of((&quads[0].x)[i]);
-    if (!is_whole(first, length)) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) run.words[i] *= first + i < length;
-    }
-    return run;
-  }
-};
-
-__global__ void __launch_bounds__(kThreads, 4) learned_topk(const __grid_constant__ Params p) {
-  __shared__ Memory shared;
-  take_turn();
-  const int start = p.starts ? min(max(p.starts[blockIdx.x], 0), p.columns) : 0;
-  const int length = (p.ends ? min(max(p.ends[blockIdx.x], start), p.columns) : p.columns) - start;
-  int* out = p.out + blockIdx.x * p.out_stride;
-  if (length <= p.k) {
-    for (int i = threadIdx.x; i < p.k; i += kThreads) out[i] = i < length ? i : -1;
-    return;
-  }
-
-  const float* row = p.logits + blockIdx.x * p.row_stride + start;
-  const uint32_t lead = reinterpret_cast<uintptr_t>(row) / sizeof(float) % 4, mine = threadIdx.x * kRun - lead;
-  const auto prefetch_run = [&](uint32_t first) {
-    if (first < length) prefetch(row + first);
-  };
-  List list(shared, p.k);
-  if (length > kCapacity) {
-    // Each thread samples a run of its own part of the row. The rank leaves four standard deviations to spare.
-    const uint32_t first = uint64_t(length) / kRun * threadIdx.x / kThreads * kRun - lead;
-    const float expected = float(p.k) * kChunk / length;
-    Values samples{};
-    samples.load(row, first, length);
-    for (int i = 0; i < kAhead; ++i) prefetch_run(mine + i * kChunk);
-    list.guess(samples.keys(first, length), expected + 4 * sqrtf(expected) + 4);
-  }
-  const auto offer_all = [&] {
-    Values values{};
-    values.load(row, mine, length);
-    for (uint32_t chunk = 0; chunk < length + lead; chunk += kChunk) {
-      const Run keys = values.keys(chunk + mine, length);
-      values.load(row, chunk + kChunk + mine, length);
-      prefetch_run(chunk + kAhead * kChunk + mine);
-      list.offer(keys, chunk + mine);
-    }
-  };
-  offer_all();
-  if (!list.has_enough()) list.clear(), offer_all();
-  list.store(out);
+  // The others' lists must last until they have been read.
+  cute::cluster_arrive_relaxed();
+  if (rank) cute::cluster_wait();
+#endif
+  return total;
 }
 
-// k is at most kMostKept.
-void topk(Tensor logits, OptionalTensor starts, OptionalTensor ends, Tensor out) {
-  const Params params{data<float>(logits), logits.stride(0), data<int>(starts),   data<int>(ends),
-                      data<int>(out),      out.stride(0),    int(logits.size(1)), int(out.size(1))};
-  launch<learned_topk, kThreads, 0, kChained>(Target(logits), logits.size(0), params);
+// Step 3. Writes the aligned positions of the highest k keys that `for_each` visits to `chosen`, in no order.
+template <int kThreads, class ForEach>
+__device__ void choose(Memory& shared, ForEach for_each, uint32_t k, uint32_t* chosen) {
+  const auto cut = select<uint64_t, kThreads>(shared.select, for_each, k, kMostInDoubt);
+  uint32_t count = 0;
+  for_each([&](uint64_t key) { count += key > cut.high; });
+  uint32_t place = claim(shared.chosen, count);
+  for_each([&](uint64_t key) {
+    if (key > cut.high) {
+      chosen[--place] = ~key;
+    } else if (key >= cut.low) {
+      shared.in_doubt[atomicAdd(&shared.doubted, 1)] = key;
+    }
+  });
+  __syncthreads();
+
+  // A warp ranks a key at a time.
+  static_assert(kMostInDoubt == 64);
+  const auto other = [&](uint32_t i) { return i < cut.count ? shared.in_doubt[i] : 0; };
+  const uint64_t others[] = {other(lane_id()), other(32 + lane_id())};
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x / 32; i < cut.count; i += kThreads / 32) {
+    const uint64_t key = shared.in_doubt[i];
+    const uint32_t rank = __reduce_add_sync(kWholeWarp, (others[0] > key) + (others[1] > key));
+    if (lane_id() == 0 && rank < cut.wanted) chosen[k - 1 - rank] = ~key;
+  }
+  __syncthreads();
+}
+
+template <class T, int kThreads>
+__global__ void __launch_bounds__(kThreads, 1024 / kThreads) learned_topk(const __grid_constant__ Params<T> p) {
+  extern __shared__ __align__(16) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Memory*>(memory);
+  const uint32_t number = blockIdx.x >> p.log2_ctas, rank = blockIdx.x - (number << p.log2_ctas), room = capacity(p.k);
+  if (threadIdx.x == 0) shared.listed = shared.doubted = shared.chosen = 0;
+  if (p.ends) prefetch(p.ends + number);
+  __syncthreads();
+  await_turn();
+  const int start = p.starts ? min(max(p.starts[number], 0), p.columns) : 0;
+  const int length = (p.ends ? min(max(p.ends[number], start), p.columns) : p.columns) - start;
+  const Row<T> row(p.logits.at(number) + start, length);
+
+  // Filter a row that is too long for the list. Values outside the vectors are listed in any case.
+  uint32_t listed = 0, unfiltered = length;
+  if (length > room) {
+    const uint32_t share = (row.vectors >> p.log2_ctas | 7) + 1;
+    Filter<T, kThreads> filter(row, min(rank * share, row.vectors), min((rank + 1) * share, row.vectors));
+    filter.run(filter.guess(shared.select, p.k), shared, room);
+    listed = kIsShareable<kThreads> && p.log2_ctas ? collect<kThreads>(shared, rank, p.log2_ctas, room) : shared.listed;
+    unfiltered = row.edges();
+  }
+  // Let in sooner, the next kernel's CTAs would crowd onto the SMs that this one leaves free.
+  admit_next();
+  if (rank) return;
+
+  const auto store = [&](uint32_t place, int position) {
+    p.out.at(number)[place] = p.table.pages.data ? p.table.slot(p.sequences[number], position) : position;
+  };
+  uint32_t* chosen = reinterpret_cast<uint32_t*>(shared.list() + room);
+  if (length <= p.k) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < p.k; i += kThreads) store(i, i < length ? i : -1);
+    return;
+  } else if (const uint32_t size = listed + unfiltered; length <= room || listed >= p.k && size <= room) [[likely]] {
+    // Each thread turns its part of the list into keys, and later visits only that part.
+    uint32_t i = threadIdx.x;
+#pragma unroll 1
+    for (; i < listed; i += kThreads) shared.list()[i] = row.key_of_entry(shared.list()[i]);
+#pragma unroll 4
+    for (; i < size; i += kThreads) shared.list()[i] = row.key(length > room ? row.edge(i - listed) : i);
+    const auto for_each = [&](auto visit) {
+#pragma unroll 1
+      for (uint32_t i = threadIdx.x; i < size; i += kThreads) visit(shared.list()[i]);
+    };
+    choose<kThreads>(shared, for_each, p.k, chosen);
+  } else {
+    const auto for_each = [&](auto visit) {
+#pragma unroll 1
+      for (uint32_t first = threadIdx.x; first < length; first += 8 * kThreads) {
+        uint64_t keys[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) keys[i] = row.key(min(first + i * kThreads, length - 1));
+#pragma unroll
+        for (int i = 0; i < 8 && first + i * kThreads < length; ++i) visit(keys[i]);
+      }
+    };
+    choose<kThreads>(shared, for_each, p.k, chosen);
+  }
+
+  const auto store_aligned = [&](uint32_t place, uint32_t aligned) { store(place, row.position(aligned)); };
+  if (p.is_ordered) {
+    sort<kThreads>(shared.select, chosen, p.k, reinterpret_cast<uint32_t*>(shared.list()), store_aligned);
+  } else {
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < p.k; i += kThreads) store_aligned(i, chosen[i]);
+  }
+}
+
+// Up to `wanted`. Not every GPU, or part of one, takes more than 8.
+template <auto kKernel, int kThreads, int kBytes>
+int largest_cluster(int wanted) {
+  if (!kIsShareable<kThreads>) return 1;
+  if (wanted <= 8) return wanted;
+  const cudaLaunchConfig_t config{unsigned(wanted), kThreads, kBytes};
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
+        "raising the shared-memory limit");
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
+  check(cudaOccupancyMaxPotentialClusterSize(&wanted, kKernel, &config), "asking for the largest cluster");
+  return std::max(wanted, 1);
+}
+
+// k is at most kMostKept. Up to 2^log2_ctas share a row.
+void topk(Tensor logits, OptionalTensor starts, OptionalTensor ends, OptionalTensor block_table,
+          OptionalTensor sequences, Tensor out, int page_rows, bool is_ordered, int threads, int log2_ctas) {
+  const Target target(logits);
+  const auto run = [&]<class T, int kThreads>() {
+    constexpr auto kKernel = learned_topk<T, kThreads>;
+    constexpr int kMostBytes = Memory::bytes(kMostKept);
+    while (1 << log2_ctas > largest_cluster<kKernel, kThreads, kMostBytes>(1 << log2_ctas)) --log2_ctas;
+    const Params<T> params{Array<const T>::of(logits),
+                           data<int>(starts),
+                           data<int>(ends),
+                           block_table.has_value() ? BlockTable::of(block_table.value(), page_rows) : BlockTable{},
+                           Integers(sequences),
+                           Array<int>::of(out),
+                           int(logits.size(1)),
+                           int(out.size(1)),
+                           log2_ctas,
+                           is_ordered};
+    launch<kKernel, kThreads, kMostBytes, kChained>(target, logits.size(0) << log2_ctas, params,
+                                                    Memory::bytes(params.k), 1 << log2_ctas);
+  };
+  if (logits.dtype().bits == 32) {
+    threads == 256 ? run.operator()<float, 256>() : run.operator()<float, 512>();
+  } else {
+    threads == 256 ? run.operator()<Bf16, 256>() : run.operator()<Bf16, 512>();
+  }
 }
 
 }  // namespace

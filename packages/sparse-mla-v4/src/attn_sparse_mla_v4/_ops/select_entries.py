@@ -44,6 +44,7 @@ def select_entries(
     q_scales: torch.Tensor | None = None,
     row_starts: torch.Tensor | None = None,
     row_ends: torch.Tensor | None = None,
+    ordered: bool = True,
     out: torch.Tensor | None = None,
     max_workspace: int = _MAX_WORKSPACE,
     backend: str | None = None,
@@ -51,10 +52,11 @@ def select_entries(
     """`learned_topk` of `index_logits`, whose arguments it takes, with at most `max_workspace` bytes of logits.
 
     Returns:
-        int32 [queries, k]: rising, relative to each query's start, and padded with -1.
+        int32 [queries, k]: rising if `ordered`, relative to each query's start, and padded with -1.
     """
     call = checked_operands(q, keys, weights, q_scales, row_starts, row_ends)
     requests, tokens = call.q.shape[:2]
+    checks.check_flag("ordered", ordered)
     out = checked_indices(out, requests * tokens, k, "q", q)
     rows = _rows_at_once(requests * tokens, call.keys, max_workspace)
     if not torch.compiler.is_compiling() and type(q) is torch.Tensor and not q.is_meta:
@@ -68,5 +70,6 @@ def select_entries(
         logits = workspace[: flat.stop - flat.start]
         if call.keys:
             forward(LogitsArgs(part, logits))
-        learned_topk(logits, k, row_starts=part.row_starts, row_ends=part.row_ends, out=out[flat], backend=backend)
+        starts, ends = part.row_starts, part.row_ends
+        learned_topk(logits, k, row_starts=starts, row_ends=ends, ordered=ordered, out=out[flat], backend=backend)
     return out

@@ -6,12 +6,6 @@ from attn_sparse_mla_v4._ops.cache.args import GatherArgs, GatherKeysArgs, Inser
 from attn_sparse_mla_v4._ops.compress.args import CompressArgs, SaveArgs
 from attn_sparse_mla_v4._ops.indices.args import CombineArgs, SlotsArgs
 from attn_sparse_mla_v4._ops.quantize.args import QuantizeArgs, QueriesArgs
-from attn_sparse_mla_v4._ops.topk.args import TopkArgs
-
-
-@custom_op("attn_sparse_mla_v4::cuda_topk")
-def learned_topk(args: TopkArgs) -> None:
-    call_image("topk", *args)
 
 
 @custom_op("attn_sparse_mla_v4::cuda_quantize")

@@ -5,15 +5,15 @@ from torch import Tensor
 
 from attn_core.plugin import checks
 from attn_sparse_mla_v4._ops.checker import Arguments, check_matrix, checked_indices, parts_of, run
-from attn_sparse_mla_v4._ops.indices.args import CombineArgs, SlotsArgs
+from attn_sparse_mla_v4._ops.indices.args import CombineArgs, SlotsArgs, checked_table
 
 
 def entry_slots(
     selection: Tensor,
     block_table: Tensor,
     *,
-    sequences: Tensor,
     page_size: int,
+    sequences: Tensor | None = None,
     out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -22,17 +22,14 @@ def entry_slots(
     Args:
         selection: int32 [T, K], counted within the token's own sequence.
         block_table: int32 [sequences, M], each sequence's pages.
-        sequences: int32 or int64 [T]: each token's row of the table.
         page_size: The entries of a page.
+        sequences: int32 or int64 [T]: each token's row of the table. By default token t has row t.
         out: Is written and returned.
         backend: Pins a backend by name.
     """
     checked = Arguments("selection", selection, (torch.int32,))
     check_matrix("selection", selection)
-    if not checked.tensor("block_table", block_table, torch.int32, ("sequences", "M")).numel():
-        raise ValueError(f"block_table has shape {tuple(block_table.shape)}; it takes at least one element")
-    sequences = checked.packed("sequences", sequences, checks.INTEGERS, (len(selection),))
-    checks.check_count("page_size", page_size, 1)
+    sequences = checked_table(checked, block_table, page_size, sequences, len(selection))
     out = checked_indices(out, len(selection), selection.shape[1], "selection", selection)
     run(SlotsArgs(selection, block_table, sequences, out, int(page_size)), backend, out.numel())
     return out

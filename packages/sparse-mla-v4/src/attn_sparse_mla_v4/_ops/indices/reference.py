@@ -20,6 +20,7 @@ def index_or_none(indices: torch.Tensor) -> torch.Tensor:
 @custom_op("attn_sparse_mla_v4::reference_entry_slots", any_address=True)
 def entry_slots(args: SlotsArgs) -> None:
     selection, block_table, sequences, out, page_size = args
+    sequences = torch.arange(len(out), device=out.device) if sequences is None else sequences
     pages = pages_of(block_table, sequences[:, None], selection, page_size)
     out.copy_(index_or_none(pages * page_size + selection % page_size))
 

@@ -11,7 +11,11 @@ class TopkArgs(NamedTuple):
     logits: Tensor
     row_starts: Tensor | None
     row_ends: Tensor | None
+    block_table: Tensor | None
+    sequences: Tensor | None
     out: Out
+    page_size: int
+    ordered: bool
 
     def describe(self) -> Description:
         return Description("learned_topk", (self.logits,), {}, {"k_above_2048": self.out.shape[1] > 2048})

@@ -3,6 +3,8 @@
 import torch
 
 from attn_core.plugin import custom_op
+from attn_sparse_mla_v4._ops.indices.args import SlotsArgs
+from attn_sparse_mla_v4._ops.indices.reference import entry_slots
 from attn_sparse_mla_v4._ops.topk.args import TopkArgs
 
 _ELEMENTS = 2**22  # sorted at once
@@ -21,7 +23,7 @@ def _select(logits: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor, k: i
 
 @custom_op("attn_sparse_mla_v4::reference_topk", any_address=True)
 def forward(args: TopkArgs) -> None:
-    logits, row_starts, row_ends, out = args
+    logits, row_starts, row_ends, block_table, sequences, out, page_size, _ = args
     (rows, columns), k = logits.shape, out.shape[1]
     starts = (out.new_zeros(rows) if row_starts is None else row_starts).clamp(0, columns)[:, None]
     ends = (out.new_full((rows,), columns) if row_ends is None else row_ends).clamp(0, columns)[:, None]
@@ -29,3 +31,5 @@ def forward(args: TopkArgs) -> None:
     step = max(1, _ELEMENTS // max(columns, 1))
     for part in (slice(first, first + step) for first in range(0, rows, step)):
         out[part, :columns] = _select(logits[part], starts[part], ends[part], k)
+    if block_table is not None:
+        entry_slots(SlotsArgs(out.clone(), block_table, sequences, out, page_size))
