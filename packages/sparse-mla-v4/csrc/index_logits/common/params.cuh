@@ -1,5 +1,4 @@
-// What the kernels share that compute scale_j sum_h weight_h max(0, q_h . k_j), for 64 heads of 128 channels.
-// A persistent CTA takes items: a few queries of one request, against a share of the keys that they may see.
+// What the kernels share that compute scale_j sum_h weight_h max(0, q_h . k_j), for heads of 128 channels.
 #pragma once
 
 #include "common/arguments.cuh"
@@ -12,11 +11,7 @@
 
 namespace attn::v4 {
 
-inline constexpr int kHeads = 64, kBoxKeys = 64;  // a page holds whole boxes
-
-struct LogitsItem {
-  int request, first_row, rows, first_tile, end_tile;
-};
+inline constexpr int kBoxKeys = 64;  // a page holds whole boxes
 
 struct LogitsParams {
   CUtensorMap q_map, codes_map;  // an MXFP4 row arrives with 64 zeros after it
@@ -27,28 +22,15 @@ struct LogitsParams {
   const int *table, *starts, *ends;  // null: one page, from its start, to its end
   float* out;
   int64_t scale_stride, table_stride, out_stride;
-  int tokens, keys, pages, page_rows, columns, items;
-  bool is_relative;
-  cutlass::FastDivmod page_boxes, splits, blocks;  // `blocks` of queries in a request
+  int tokens, keys, pages, page_rows, columns;
+  uint32_t blocks;  // of queries, in all requests
+  uint64_t share;   // of the work for each CTA, as a fraction of 2^64
+  bool is_relative, is_bounded;
+  cutlass::FastDivmod page_boxes, request_blocks;
 
   __device__ int start(int row) const { return starts ? min(max(starts[row], 0), keys) : 0; }
   __device__ int end(int row) const { return ends ? min(max(ends[row], 0), keys) : keys; }
   __device__ bool exists(int page, uint32_t row) const { return uint32_t(page) < pages && row < page_rows; }
-
-  // By a whole warp. A split has its share of the tiles that any of the rows sees.
-  template <int kBlock, int kTileKeys>
-  __device__ LogitsItem item(uint32_t number) const {
-    int flat_block, split, request, block, share, longer;
-    splits(flat_block, split, number);
-    blocks(request, block, flat_block);
-    const int first_row = request * tokens + block * kBlock, rows = min(kBlock, tokens - block * kBlock);
-    const int row = first_row + min(lane_id(), rows - 1), from = start(row), to = end(row);
-    const int high = __reduce_max_sync(kWholeWarp, from < to ? (to - 1) / kTileKeys + 1 : 0);
-    const int low = __reduce_min_sync(kWholeWarp, from < to ? from / kTileKeys : high);
-    splits(share, longer, high - low);
-    const int first = low + split * share + min(split, longer);
-    return {request, first_row, rows, first, first + share + (split < longer)};
-  }
 
   // A box's page, and its first row there.
   __device__ int2 find(int request, int box) const {
@@ -61,20 +43,30 @@ struct LogitsParams {
   }
 };
 
-__device__ inline void load_box(const CUtensorMap& map, Barrier& barrier, void* box, int row, int page) {
-  cute::SM90_TMA_LOAD_3D::copy(&map, barrier.handle(), uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), box, 0, row,
-                               page);
+// Follows the barriers' initialisation. A later kernel that is let in early might take the SMs that a bounded launch
+// leaves free.
+__device__ inline void start(const LogitsParams& p) {
+  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&p.q_map), cute::prefetch_tma_descriptor(&p.codes_map);
+  if (!p.is_bounded) admit_next();
+  await_turn();
+}
+
+// What is read only once should not push the logits out of L2.
+template <bool kIsReadOnce = false>
+__device__ void load_box(const CUtensorMap& map, Barrier& barrier, void* box, int row, int page) {
+  cute::SM90_TMA_LOAD_3D::copy(&map, barrier.handle(), kIsReadOnce ? kEvictFirst : kEvictNormal, box, 0, row, page);
 }
 
 // A warpgroup's queries. Their heads are the columns of an accumulator, and keys its rows.
-// A quad's lane stores for key `lane % 2` of its two, and query `lane / 2`.
-template <int kQueries>
+// A quad's lane stores for key `lane % 2` of its two, and for every second query from `lane / 2`.
+template <int kQueries, int kHeads>
 class Queries {
+  static constexpr int kStores = (kQueries + 1) / 2;
+
  public:
   // They start at the item's row `first`. `scales` has a factor for each head.
   template <bool kIsScaled = false>
   __device__ void take(const LogitsParams& p, int first_row, int rows, int first, const float* scales = nullptr) {
-    const int mine = lane_id() % 4 / 2;
 #pragma unroll
     for (int query = 0; query < kQueries; ++query) {
       const float* weights = p.weights + int64_t{first_row + min(first + query, rows - 1)} * kHeads + lane_id() % 4 * 2;
@@ -85,11 +77,13 @@ class Queries {
         weights_[query][i] = __ldg(weights + head) * scale;
       }
     }
-    const int row = first_row + min(first + mine, rows - 1);
-    start_ = p.start(row);
-    const int shift = p.is_relative ? start_ : 0, end = shift + min(p.end(row) - shift, p.columns);
-    count_ = mine < kQueries && first + mine < rows ? max(end - start_, 0) : 0;
-    out_ = p.out + row * p.out_stride + (start_ - shift);
+#pragma unroll
+    for (int i = 0; i < kStores; ++i) {
+      const int query = 2 * i + lane_id() % 4 / 2, row = first_row + min(first + query, rows - 1), start = p.start(row);
+      const int shift = p.is_relative ? start : 0, end = shift + min(p.end(row) - shift, p.columns);
+      const uint32_t count = query < kQueries && first + query < rows ? max(end - start, 0) : 0;
+      rows_[i] = {p.out + row * p.out_stride + (start - shift), start, count};
+    }
   }
 
   __device__ void store(const float (&x)[kQueries * kHeads / 2], float scale, uint32_t key) const {
@@ -104,8 +98,11 @@ class Queries {
       }
       by_query[query] = fold(sums[0], sums[1], 1);
     }
-    const float logit = 0.5f * scale * fold(by_query[0], by_query[kQueries - 1], 2);
-    if (const uint32_t place = key - start_; place < count_) out_[place] = logit;
+#pragma unroll
+    for (int i = 0; i < kStores; ++i) {
+      const float logit = 0.5f * scale * fold(by_query[2 * i], by_query[min(2 * i + 1, kQueries - 1)], 2);
+      if (const uint32_t place = key - rows_[i].start; place < rows_[i].count) rows_[i].out[place] = logit;
+    }
   }
 
  private:
@@ -119,27 +116,31 @@ class Queries {
   }
 
   float weights_[kQueries][kHeads / 4];
-  int start_;
-  uint32_t count_;
-  float* out_;
+  struct {
+    float* out;
+    int start;
+    uint32_t count;
+  } rows_[kStores];
 };
 
-// An item has `block` queries: 1, 2, or 2 for each warpgroup of the architecture's large kernel.
-void launch_logits(const Target& target, int blocks, int block, const LogitsParams& params);
+// The heads of a block's queries make `columns`: 64, 128, or 128 for each warpgroup of the architecture's large kernel.
+void launch_logits(const Target& target, int ctas, int heads, int columns, const LogitsParams& params);
 
 inline void logits(Tensor q, OptionalTensor q_scales, Tensor codes, Tensor scales, OptionalTensor table, Tensor weights,
-                   OptionalTensor starts, OptionalTensor ends, Tensor out, bool is_relative, int block, int splits,
-                   int blocks) {
+                   OptionalTensor starts, OptionalTensor ends, Tensor out, bool is_relative, int columns, int ctas,
+                   bool is_bounded) {
   const Target target(q);
   // A row of codes is described as elements of 16 bits.
   const int64_t requests = q.size(0), tokens = q.size(1), page_rows = codes.size(1), row = q.size(3) / 2;
-  const int per_request = divide_up(tokens, block);
+  const uint32_t heads = q.size(2), per_request = divide_up(tokens, columns / heads),
+                 box = std::min(columns, 128) / heads;
   const LogitsParams params{
-      .q_map = tensor_map_16bit(
-          data<void>(q), {{row, 1, 64}, {kHeads, row, kHeads}, {requests * tokens, row * kHeads, block > 1 ? 2u : 1u}}),
+      .q_map =
+          tensor_map_16bit(data<void>(q), {{row, 1, 64}, {heads, row, heads}, {requests * tokens, row * heads, box}}),
       .codes_map = tensor_map_16bit(
           data<void>(codes),
-          {{row, 1, 64}, {page_rows, codes.stride(1) / 2, kBoxKeys}, {codes.size(0), codes.stride(0) / 2, 1}}),
+          {{row, 1, 64}, {page_rows, codes.stride(1) / 2, kBoxKeys}, {codes.size(0), codes.stride(0) / 2, 1}},
+          CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
       .q = data<uint8_t>(q),
       .q_scales = data<uint32_t>(q_scales),
       .codes = Array<const uint8_t>::of(codes),
@@ -157,12 +158,13 @@ inline void logits(Tensor q, OptionalTensor q_scales, Tensor codes, Tensor scale
       .pages = int(codes.size(0)),
       .page_rows = int(page_rows),
       .columns = int(out.size(1)),
-      .items = int(requests * per_request * splits),
+      .blocks = uint32_t(requests * per_request),
+      .share = UINT64_MAX / ctas,
       .is_relative = is_relative,
+      .is_bounded = is_bounded,
       .page_boxes = divide_up(page_rows, kBoxKeys),
-      .splits = splits,
-      .blocks = per_request};
-  launch_logits(target, blocks, block, params);
+      .request_blocks = per_request};
+  launch_logits(target, ctas, heads, columns, params);
 }
 
 }  // namespace attn::v4

@@ -1,4 +1,4 @@
-// The indexer's logits, SM100 and SM103. index_logits/common/params.cuh says what an item is.
+// The indexer's logits, SM100 and SM103. A persistent CTA takes the items of index_logits/common/scheduler.cuh.
 //
 // 128 keys are the M axis and heads the N axis. Each warpgroup has queries and columns of its own, and all read the
 // same tiles. While one waits for its MMA, the others sum. The first warpgroup also loads. MXFP4 is multiplied as
@@ -11,7 +11,7 @@
 //   summed[g]  commit                      warpgroup g's MMA is complete
 #include <cuda/ptx>
 
-#include "index_logits/common/params.cuh"
+#include "index_logits/common/scheduler.cuh"
 #include "attn/sm80/async_copy.cuh"
 #include "attn/sm90/panel.cuh"
 #include "attn/sm100/tcgen05.cuh"
@@ -19,7 +19,7 @@
 namespace attn::v4 {
 namespace {
 
-constexpr int kTileKeys = 2 * kBoxKeys;
+constexpr int kHeads = 64, kTileKeys = 2 * kBoxKeys;
 // A warpgroup's columns.
 constexpr uint32_t kKeyScales = 128, kQueryScales = kKeyScales + 4, kGroupColumns = 160;
 
@@ -33,6 +33,7 @@ struct Memory {
   Panel<kQueries * kHeads> q[kGroups];
   Panel<kBoxKeys> keys[kStages][2];
   uint32_t scales[kStages][kTileKeys], tensor_memory;
+  SchedulerMemory scheduler;
   Barrier q_ready, filled[kStages], free[kStages], summed[kGroups];
 };
 
@@ -50,8 +51,8 @@ class Scorer {
 
   __device__ void run() {
     uint32_t turn = 0;
-    for (uint32_t number = blockIdx.x; number < p_.items; number += gridDim.x) {
-      const auto [request, first_row, rows, first, last] = p_.item<kGroups * kQueries, kTileKeys>(number);
+    for (TileScheduler<kGroups * kQueries, kTileKeys, 128 * kGroups> items(p_, shared_.scheduler); items.has_more();) {
+      const auto [request, first_row, rows, first, last] = items.next();
       if (first == last) continue;
 
       __syncthreads();  // no MMA reads the last item's queries any more
@@ -146,7 +147,7 @@ class Scorer {
   const LogitsParams& p_;
   Shared& shared_;
   uint32_t warp_, columns_, tiles_ = 0;  // scored so far, of all items
-  Queries<kQueries> queries_;
+  Queries<kQueries, kHeads> queries_;
 };
 
 template <int kGroups, int kQueries, bool kIsMxfp4>
@@ -161,27 +162,27 @@ __global__ void __launch_bounds__(128 * kGroups, 1) index_logits(const __grid_co
   if (thread == 0) shared.q_ready.init(1);
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   tcgen05::sync(0, 128 * kGroups);
-  // No later kernel is let in early: it might take the SMs that a bounded launch leaves free.
-  cudaGridDependencySynchronize();
+  start(p);
   Scorer<kGroups, kQueries, kIsMxfp4>(p, shared).run();
   tcgen05::sync(0, 128 * kGroups);
   if (thread < 32) tcgen05::free<Shared::kColumns>(shared.tensor_memory);
 }
 
 template <int kGroups, int kQueries>
-void launch_blocks(const Target& target, int blocks, const LogitsParams& params) {
+void launch_ctas(const Target& target, int ctas, const LogitsParams& params) {
   constexpr int kThreads = 128 * kGroups, kBytes = sizeof(Memory<kGroups, kQueries>);
   if (params.q_scales) {
-    launch<index_logits<kGroups, kQueries, true>, kThreads, kBytes, kChained>(target, blocks, params);
+    launch<index_logits<kGroups, kQueries, true>, kThreads, kBytes, kChained>(target, ctas, params);
   } else {
-    launch<index_logits<kGroups, kQueries, false>, kThreads, kBytes, kChained>(target, blocks, params);
+    launch<index_logits<kGroups, kQueries, false>, kThreads, kBytes, kChained>(target, ctas, params);
   }
 }
 
 }  // namespace
 
-void launch_logits(const Target& target, int blocks, int block, const LogitsParams& params) {
-  (block == 1 ? launch_blocks<1, 1> : block == 2 ? launch_blocks<1, 2> : launch_blocks<3, 2>)(target, blocks, params);
+void launch_logits(const Target& target, int ctas, int, int columns, const LogitsParams& params) {
+  const auto run = columns == 64 ? launch_ctas<1, 1> : columns == 128 ? launch_ctas<1, 2> : launch_ctas<3, 2>;
+  run(target, ctas, params);
 }
 
 }  // namespace attn::v4

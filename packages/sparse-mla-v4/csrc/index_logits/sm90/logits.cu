@@ -1,8 +1,8 @@
-// The indexer's logits, SM90. index_logits/common/params.cuh says what an item is.
+// The indexer's logits, SM90. A persistent CTA takes the items of index_logits/common/scheduler.cuh.
 //
 // Keys are the M axis and heads the N axis, so a thread sums over heads in its own registers. Each warpgroup has
 // queries of its own, and all read the same tiles. While one sums, the others keep the tensor cores busy.
-// There is no room for a producer's registers, so the first two warps also load. MXFP4 rows are widened to e4m3 on
+// There is no room for a producer's registers, so pairs of warps take turns to load. MXFP4 rows are widened to e4m3 on
 // their way to shared memory, by the warpgroups in turn.
 //
 //   Barrier    Signalled by                                      Meaning
@@ -11,7 +11,7 @@
 //   free[s]    every thread                                      it has been read
 #include <cuda/ptx>
 
-#include "index_logits/common/params.cuh"
+#include "index_logits/common/scheduler.cuh"
 #include "common/codes.cuh"
 #include "attn/sm80/async_copy.cuh"
 #include "attn/sm90/panel.cuh"
@@ -21,14 +21,20 @@ namespace {
 
 constexpr int kTileKeys = kBoxKeys, kPrefetched = 3;
 
-template <int kGroups, int kQueries>
+// The heads of a warpgroup's queries make kColumns.
+template <int kGroups, int kColumns>
 struct Memory {
   // A stage is refilled kStages - kAhead tiles after its use, so that warpgroups can drift apart.
-  static constexpr uint32_t kStages = kGroups == 1 ? 4 : 16, kAhead = kGroups == 1 ? 3 : 10;
+  // Four small CTAs fill an SM, which leaves no room for some of the next kernel's to start unevenly.
+  static constexpr uint32_t kStages = kGroups > 1      ? 16
+                                      : kColumns == 64 ? 5
+                                                       : 4,
+                            kAhead = kGroups > 1 ? 10 : kStages - 1;
 
-  Panel<kQueries * kHeads> q[kGroups];
+  Panel<kColumns> q[kGroups];
   Panel<kTileKeys> keys[kStages];
-  float scales[kStages][kTileKeys], q_scales[kGroups][kQueries * kHeads];
+  float scales[kStages][kTileKeys], q_scales[kGroups][kColumns];
+  SchedulerMemory scheduler;
   Barrier q_ready, filled[kStages], free[kStages];
 };
 
@@ -57,10 +63,10 @@ struct HalfRow {
   }
 };
 
-template <int kGroups, int kQueries, bool kIsMxfp4>
+template <int kGroups, int kColumns, int kHeads, bool kIsMxfp4>
 class Scorer {
-  using Shared = Memory<kGroups, kQueries>;
-  static constexpr int kBlock = kGroups * kQueries, kAhead = kIsMxfp4 && kGroups == 1 ? 1 : Shared::kAhead;
+  using Shared = Memory<kGroups, kColumns>;
+  static constexpr int kQueries = kColumns / kHeads, kAhead = kIsMxfp4 && kGroups == 1 ? 1 : Shared::kAhead;
 
  public:
   __device__ Scorer(const LogitsParams& params, Shared& shared)
@@ -68,8 +74,8 @@ class Scorer {
 
   __device__ void run() {
     uint32_t turn = 0;
-    for (uint32_t number = blockIdx.x; number < p_.items; number += gridDim.x) {
-      const auto [request, first_row, rows, first, last] = p_.item<kBlock, kTileKeys>(number);
+    for (TileScheduler<kGroups * kQueries, kTileKeys, 128 * kGroups> items(p_, shared_.scheduler); items.has_more();) {
+      const auto [request, first_row, rows, first, last] = items.next();
       if (first == last) continue;
 
       // Prologue: load the item's queries and its first tiles of keys.
@@ -92,12 +98,13 @@ class Scorer {
  private:
   __device__ void load_queries(int first_row, int rows) {
     if constexpr (kIsMxfp4) {
-      const int group = warp_ / 4, head = threadIdx.x % 128 / 2;
 #pragma unroll
-      for (int query = 0; query < kQueries; ++query) {
-        const int64_t row = int64_t{first_row + min(group * kQueries + query, rows - 1)} * kHeads + head;
+      for (int i = 0; i < kColumns / 64; ++i) {
+        const int group = warp_ / 4, column = 64 * i + threadIdx.x % 128 / 2,
+                  query = group * kQueries + column / kHeads;
+        const int64_t row = int64_t{first_row + min(query, rows - 1)} * kHeads + column % kHeads;
         HalfRow::load(p_.q + row * kIndexDim / 2, p_.q_scales + row)
-            .widen(shared_.q[group], shared_.q_scales[group], query * kHeads + head);
+            .widen(shared_.q[group], shared_.q_scales[group], column);
       }
     } else if (warp_ == 0 && cute::elect_one_sync()) {
       shared_.q_ready.arrive_expecting(sizeof(shared_.q));
@@ -108,9 +115,9 @@ class Scorer {
 
   // `count` tiles have come before this one, of all items. A page that is out of range arrives as zeros.
   __device__ void load(int request, int tile, uint32_t count, int last) {
-    if (kIsMxfp4 ? count % kGroups != warp_ / 4 : warp_ >= 2) return;
+    if (kIsMxfp4 ? count % kGroups != warp_ / 4 : count % (2 * kGroups) != warp_ / 2) return;
     const auto [page, first] = p_.find(request, tile);
-    const uint32_t stage = count % Shared::kStages, key = kIsMxfp4 ? threadIdx.x % 128 / 2 : threadIdx.x;
+    const uint32_t stage = count % Shared::kStages, key = kIsMxfp4 ? fresh_thread() % 128 / 2 : threadIdx.x % 64;
     const bool is_there = p_.exists(page, first + key);
     const float* scale = p_.scales + (is_there ? page * p_.scale_stride + first + key : 0);
     if constexpr (kIsMxfp4) {
@@ -125,9 +132,9 @@ class Scorer {
       shared_.free[stage].wait(~(count / Shared::kStages) & 1);
       copy_async<4>(&shared_.scales[stage][key], scale, is_there);
       shared_.filled[stage].arrive_after_copies();
-      if (warp_ == 0 && cute::elect_one_sync()) {
+      if (warp_ % 2 == 0 && cute::elect_one_sync()) {
         shared_.filled[stage].arrive_expecting(sizeof(shared_.keys[0]));
-        load_box(p_.codes_map, shared_.filled[stage], &shared_.keys[stage], first, page);
+        load_box<kGroups == 1>(p_.codes_map, shared_.filled[stage], &shared_.keys[stage], first, page);
       }
     }
     __syncwarp();
@@ -145,7 +152,7 @@ class Scorer {
     shared_.filled[stage].wait(tiles_ / Shared::kStages % 2);
 
     // S = K Q^T, over 128 channels.
-    float x[kQueries * kHeads / 2];
+    float x[kColumns / 2];
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
@@ -165,37 +172,40 @@ class Scorer {
   const LogitsParams& p_;
   Shared& shared_;
   uint32_t warp_, tiles_ = 0;  // scored so far, of all items
-  Queries<kQueries> queries_;
+  Queries<kQueries, kHeads> queries_;
 };
 
-template <int kGroups, int kQueries, bool kIsMxfp4>
+template <int kGroups, int kColumns, int kHeads, bool kIsMxfp4>
 __global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const __grid_constant__ LogitsParams p) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Memory<kGroups, kQueries>*>(memory);
+  auto& shared = *reinterpret_cast<Memory<kGroups, kColumns>*>(memory);
   if (const uint32_t i = threadIdx.x; i < shared.kStages)
     shared.filled[i].init(kIsMxfp4 ? 128 : kTileKeys + 1), shared.free[i].init(128 * kGroups);
   if (threadIdx.x == 0) shared.q_ready.init(1);
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   __syncthreads();
-  // No later kernel is let in early: it might take the SMs that a bounded launch leaves free.
-  cudaGridDependencySynchronize();
-  Scorer<kGroups, kQueries, kIsMxfp4>(p, shared).run();
+  start(p);
+  Scorer<kGroups, kColumns, kHeads, kIsMxfp4>(p, shared).run();
 }
 
-template <int kGroups, int kQueries>
-void launch_blocks(const Target& target, int blocks, const LogitsParams& params) {
-  constexpr int kThreads = 128 * kGroups, kBytes = sizeof(Memory<kGroups, kQueries>);
+template <int kGroups, int kColumns>
+void launch_ctas(const Target& target, int ctas, int heads, const LogitsParams& params) {
+  const auto run = [&]<int kHeads, bool kIsMxfp4>() {
+    constexpr int kBytes = sizeof(Memory<kGroups, kColumns>);
+    launch<index_logits<kGroups, kColumns, kHeads, kIsMxfp4>, 128 * kGroups, kBytes, kChained>(target, ctas, params);
+  };
   if (params.q_scales) {
-    launch<index_logits<kGroups, kQueries, true>, kThreads, kBytes, kChained>(target, blocks, params);
+    heads == 32 ? run.template operator()<32, true>() : run.template operator()<64, true>();
   } else {
-    launch<index_logits<kGroups, kQueries, false>, kThreads, kBytes, kChained>(target, blocks, params);
+    heads == 32 ? run.template operator()<32, false>() : run.template operator()<64, false>();
   }
 }
 
 }  // namespace
 
-void launch_logits(const Target& target, int blocks, int block, const LogitsParams& params) {
-  (block == 1 ? launch_blocks<1, 1> : block == 2 ? launch_blocks<1, 2> : launch_blocks<4, 2>)(target, blocks, params);
+void launch_logits(const Target& target, int ctas, int heads, int columns, const LogitsParams& params) {
+  const auto run = columns == 64 ? launch_ctas<1, 64> : columns == 128 ? launch_ctas<1, 128> : launch_ctas<4, 128>;
+  run(target, ctas, heads, params);
 }
 
 }  // namespace attn::v4

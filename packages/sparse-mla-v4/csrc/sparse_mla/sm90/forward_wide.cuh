@@ -355,7 +355,6 @@ class Value {
 
   // The output should not push the pools' rows out of L2.
   __device__ void store_box(const void* box, int channel, int head, int row) const {
-    constexpr uint64_t kEvictFirst = 0x12f0000000000000;
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.tensor.3d.global.shared::cta.bulk_group"
         ".L2::cache_hint [%0, {%2, %3, %4}], [%1], %5; }" ::"l"(&out_),

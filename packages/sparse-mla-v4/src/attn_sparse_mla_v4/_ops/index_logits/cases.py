@@ -124,6 +124,8 @@ _FP8: dict[str, partial[LogitsProblem]] = {
     "decode": partial(_decode, lead=(7,)),
     **{f"decode_{tokens}_tokens": partial(_decode, lead=(4, tokens)) for tokens in (2, 3, 11)},
     "decode_on_two_sms": partial(_decode, lead=(7,), max_sms=2),
+    "one_far_longer": partial(_decode, lead=(9,), count=8192, bounds=[(0, 70), (0, 0), (0, 8190), *[(0, 130)] * 6]),
+    "many_requests": partial(_decode, lead=(150,), count=192, bounds=[(0, 190), (0, 0), (70, 130)], max_sms=7),
     "no_context": partial(_decode, lead=(3, 2), bounds=[(0, 0)]),
     **{f"pages_of_{page}": partial(_decode, lead=(3,), page=page) for page in (32, 256)},
     "pages_out_of_range": partial(_decode, lead=(2,), holes=True),
