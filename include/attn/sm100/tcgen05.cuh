@@ -139,11 +139,12 @@ __device__ inline void load(uint32_t address, float* x) {
 // 16 lanes, from a multiple of 16, by 2 kCount columns, in the layout of Hopper's accumulators (attn/sm90/wgmma.cuh).
 template <int kCount>
 __device__ void load_fragment(uint32_t address, float (&x)[kCount]) {
-  static_assert(kCount == 8 || kCount % 32 == 0);
-  if constexpr (kCount == 8) {
+  static_assert(kCount % (kCount < 32 ? 8 : 32) == 0);
+#pragma unroll
+  for (int i = 0; kCount < 32 && i < kCount; i += 8) {
     asm volatile("tcgen05.ld.sync.aligned.16x256b.x2.b32 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
-                 : ATTN_FOUR("=f", x, 0), ATTN_FOUR("=f", x, 4)
-                 : "r"(address)
+                 : ATTN_FOUR("=f", x, i), ATTN_FOUR("=f", x, i + 4)
+                 : "r"(address + 2 * i)
                  : "memory");
   }
 #pragma unroll

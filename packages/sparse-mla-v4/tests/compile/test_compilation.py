@@ -49,7 +49,7 @@ def test_the_blackwell_image(tmp_path):
 def test_the_hopper_image(tmp_path):
     usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
-    assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 6
+    assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 12
     gemms = [code for code in functions if re.search("v4_(linear|frontend|root)", code.partition("\n")[0])]
     assert len(gemms) == 8
     # Short of registers, ptxas waits after each instruction, and not after every fourth.

@@ -12,7 +12,6 @@ from attn_core._ops.sparse_mla.args import SparseMlaArgs
 from attn_sparse_mla_v4 import V4Attention, V4Config, V4State
 from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._backends.cuda.sparse_mla import SM100_TILINGS
-from attn_sparse_mla_v4._layer import steps
 from attn_sparse_mla_v4._layer.checkpoint import random_checkpoint
 
 pytestmark = pytest.mark.usefixtures("fresh_state")
@@ -27,13 +26,12 @@ def served_on(gpu, call, **facts):
 def test_a_whole_layer_resolves_ahead_of_time(ratio, mxfp4, monkeypatch):
     """Its calls are recorded on the CPU. No choice depends on the widths that are narrowed here."""
     monkeypatch.setenv("ATTN_AOT_ONLY", "1")
-    monkeypatch.setattr(steps, "_FEWEST_FOR_ROOT", 128)
     config = replace(NARROW, ratios=(ratio,))
     layer = V4Attention(config, 0, device="cpu")
     layer.load_checkpoint(random_checkpoint(config, 0, torch.device("cpu")))
     state = V4State(config, sequences=1, pages=1, max_length=256, max_batch=256, mxfp4=mxfp4, device="cpu")
     with mock.patch.object(resolution, "explain_call", wraps=resolution.explain_call) as asked:
-        for tokens in (130, 1):
+        for tokens in (100, 30, 1):
             state.advance({0: tokens})
             layer(torch.randn(tokens, config.hidden_size).bfloat16(), state)
     calls = [each.args[0] for each in asked.call_args_list]

@@ -140,7 +140,7 @@ def test_fp8_products_and_caches_stay_near_the_unquantised_layer(options):
 
 @pytest.mark.parametrize(
     ("module", "name", "value"),
-    [(steps, "_FEWEST_FOR_ROOT", 2), (plan, "_FEWEST_TO_WIDEN", 2), (plan, "_WIDENED_ENTRIES", 0)],
+    [(steps, "MOST_FOR_ROOT", 0), (plan, "_FEWEST_TO_WIDEN", 2), (plan, "_WIDENED_ENTRIES", 0)],
 )
 def test_the_faster_ways_give_the_same_output(module, name, value, monkeypatch):
     expected = outputs(hadamard=True, dtype=torch.bfloat16)

@@ -72,13 +72,13 @@ def test_the_benchmark_takes_it_once_verified():
 
 
 class Run:
-    """A prefill and two decode steps, with the given selections or else its own."""
+    """Two chunks of a prefill and a decode step, with the given selections or else its own."""
 
     def __init__(self, layer, config, text, mxfp4, selections=(None,) * 3):
         state = V4State(config, sequences=1, pages=2, max_length=512, max_batch=512, mxfp4=mxfp4, device=GPU)
         self.calls, self.attended, self.selections, self.outs = [], [], [], []
         with torch.no_grad(), mock.patch.object(steps, "sparse_mla", self.attend), _Recorder() as recorder:
-            for x, given in zip(text.split([382, 1, 1]), selections, strict=True):
+            for x, given in zip(text.split([300, 83, 1]), selections, strict=True):
                 state.advance({0: len(x)})
                 step = _Selecting(state, 0, layer._weights())
                 step.given = given
@@ -96,9 +96,8 @@ class Run:
 @pytest.mark.parametrize("ratio", [4, 128], ids=["csa", "hca"])
 @pytest.mark.parametrize("config", [V4Config.flash(), V4Config.pro()], ids=["flash", "pro"])
 def test_a_layer_agrees_with_hopper(config, ratio, fp8, monkeypatch, record_property):
-    """The keys have the size of those that FlashMLA's limits are for. ROOT and the indexer are made to start early."""
+    """The keys have the size of those that FlashMLA's limits are for. The indexer is made to start early."""
     monkeypatch.setenv("ATTN_AOT_ONLY", "1")
-    monkeypatch.setattr(steps, "_FEWEST_FOR_ROOT", 256)
     config, is_pro = replace(config, ratios=(ratio,), index_topk=64), config.heads > 64
     layer, checkpoint = V4Attention(config, 0, fp8=fp8, device=GPU), random_checkpoint(config, 0, GPU)
     for name in ("kv_norm", "compressor.norm"):

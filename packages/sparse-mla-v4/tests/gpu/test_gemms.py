@@ -12,6 +12,7 @@ from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._backends.cuda import gemm
 from attn_sparse_mla_v4._bench.gemms import Stems, WqbReady
 from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
+from attn_sparse_mla_v4._ops.gemm.stages import MOST_FOR_FRONTEND, MOST_FOR_ROOT
 from attn_sparse_mla_v4._ops.quantized import by_block, widened
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("stages")]
@@ -47,15 +48,14 @@ def kernels_of(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         function()
         torch.cuda.synchronize()
-    names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return [name for name in names if "Memset" not in name]
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 @pytest.mark.parametrize(
-    ("config", "tokens"), [(V4Config.pro(), 8192), (V4Config.flash(), 1001), (V4Config.flash(), 3)]
+    ("config", "tokens"), [(V4Config.pro(), 64), (V4Config.pro(), 128), (V4Config.flash(), 300), (V4Config.flash(), 3)]
 )
-def test_a_fusion_is_one_launch_and_gives_the_bits_of_its_stages(config, tokens):
-    stems = Stems(LayerWorkload(config, [(0, min(tokens, 300) if is_emulated() else tokens)], GPU))
+def test_a_fusion_of_few_tokens_is_one_launch_and_any_gives_the_bits_of_its_stages(config, tokens):
+    stems = Stems(LayerWorkload(config, [(0, tokens)], GPU))
     memory = stems.compressor.state, stems.compressor.cache
 
     def with_memory(function, *arguments):
@@ -69,7 +69,8 @@ def test_a_fusion_is_one_launch_and_gives_the_bits_of_its_stages(config, tokens)
     for _ in range(1 if is_emulated() else 10):
         assert are_equal(bits(stems.frontend()), frontend)
         assert are_equal(with_memory(stems.root), root)
-    assert len(kernels_of(stems.frontend)) == len(kernels_of(stems.root)) == 1
+    assert (len(kernels_of(stems.frontend)) == 1) == (tokens <= MOST_FOR_FRONTEND)
+    assert (len(kernels_of(stems.root)) == 1) == (tokens <= MOST_FOR_ROOT)
 
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = stems.frontend()
@@ -77,19 +78,16 @@ def test_a_fusion_is_one_launch_and_gives_the_bits_of_its_stages(config, tokens)
     assert are_equal(bits(captured), frontend)
 
 
-def test_a_fusion_that_cannot_be_resident_at_once_is_refused(monkeypatch):
+def test_a_fusion_that_cannot_be_resident_at_once_takes_its_stages(monkeypatch):
     stems = Stems(LayerWorkload(V4Config.flash(), [(0, 8)], GPU))
     monkeypatch.setattr(schedule, "multiprocessors", lambda _: 1000)
-    before = bits([stems.compressor.state, stems.compressor.cache])
-    for fusion in (stems.frontend, stems.root):
-        with pytest.raises(RuntimeError, match="the launch has 1000 blocks that wait for each other"):
-            fusion()
-    assert are_equal(bits([stems.compressor.state, stems.compressor.cache]), before)
+    assert are_equal(bits(stems.frontend()), bits(stems.unfused_frontend()))
+    assert are_equal(bits(stems.root()), bits(stems.unfused_root()))
 
 
 @pytest.mark.parametrize("form", ["by_block", "by_row", "mxfp4"])
 def test_attention_takes_queries_as_the_product_makes_them(form):
-    workload = WqbReady(form, 260 if is_emulated() else 1500, GPU)
+    workload = WqbReady(form, 300 if is_emulated() else 1500, GPU)
     expected = workload.in_turn()
     for _ in range(1 if is_emulated() else 5):
         workload.q.fill_(torch.nan)

@@ -1,6 +1,7 @@
 """The layer and `enable_v4` on the tuned kernels."""
 
 import copy
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from attn_core import use_backend
 from attn_core.plugin.bench import relative_error
 from attn_sparse_mla_v4 import V4Attention, V4Config, V4State, load_sequence, save_sequence
 from attn_sparse_mla_v4._bench.layer_workload import ERROR_LIMIT, LayerWorkload, _Recorder
+from attn_sparse_mla_v4._layer import replays, steps
 from attn_sparse_mla_v4._layer.checkpoint import random_checkpoint
 from attn_sparse_mla_v4.integrations.transformers import enable_v4
 
@@ -95,9 +97,10 @@ def test_the_released_sizes_up_to_a_million_tokens(config):
     assert workload.error(workload.run(), workload.selection()) < ERROR_LIMIT
 
 
-def test_a_long_prefill_takes_root_fusion():
-    workload = LayerWorkload(V4Config.flash(), [(0, 8192), (999, 1)], GPU)
-    assert sum("cuda_root_fusion" in call.func.name() for call in workload.calls()) == 1
+@pytest.mark.parametrize(("tokens", "fusions"), [(1, 0), (100, 1), (8192, 0)])
+def test_only_a_short_prefill_takes_root_fusion(tokens, fusions):
+    workload = LayerWorkload(V4Config.flash(), [(0, tokens), (2999, 1)], GPU)
+    assert sum("cuda_root_fusion" in call.func.name() for call in workload.calls()) == fusions
     assert workload.error(workload.run(), workload.selection()) < ERROR_LIMIT
 
 
@@ -113,7 +116,7 @@ def test_chunks_forks_and_snapshots_give_the_output_of_one_prefill(model, exact,
 
 
 def test_a_captured_decode_step_follows_the_state_through_rollbacks(model):
-    eager, graphed = model.state(), model.state()
+    eager, graphed = model.state(graphs=False), model.state()
     for state in (eager, graphed):
         model.feed(state, {0: 760, 1: 1, 2: 120})
         model.feed(state, {0: 3, 1: 3, 2: 3})
@@ -127,6 +130,86 @@ def test_a_captured_decode_step_follows_the_state_through_rollbacks(model):
             state.advance({(step + number) % 3: 3 for number in range(3)})
         graph.replay()
         assert torch.equal(out, model.run(eager, x))
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Has an element for each call that ran a layer's Python code, whether to launch or to capture."""
+    calls, compute = [], steps.Step.compute
+    monkeypatch.setattr(steps.Step, "compute", lambda step, x: (calls.append(step._state), compute(step, x))[1])
+    return calls
+
+
+def prefilled(model, **options):
+    states = model.state(graphs=False, **options), model.state(**options)
+    for state in states:
+        model.feed(state, {0: 760, 1: 4, 2: 120})
+    return states
+
+
+@pytest.mark.parametrize(("fp8", "options"), [(True, {}), (False, {"quantize": False})])
+def test_short_steps_are_replayed_and_give_the_bits_of_launches(fp8, options, computed):
+    model = Model(fp8)
+    launched, replayed = prefilled(model, **options)
+    computed.clear()
+    results = []
+    for step in range(24):
+        chunks = [{0: 1, 1: 1}, {2: 3, 0: 1}, {1: 1, 2: 1}, {1: 1, 0: 3}][step % 4]
+        with torch.inference_mode(step % 5 == 0):
+            results.append([])
+            for state in (launched, replayed):
+                state.advance(chunks)
+                x = model.text[step:][: sum(chunks.values())]
+                results[-1].append([layer(x, state) for layer in model.layers])
+                state.roll_back(0, state.lengths[0] - (step % 4 == 3))
+    assert all(torch.equal(a, b) for pair in results for a, b in zip(*pair, strict=True))
+    assert computed.count(replayed) == 3 * 3 * 2  # shapes, layers, and a launch and a capture
+
+
+def test_a_replay_follows_weights_pins_and_streams():
+    model = Model()
+    states, layer = prefilled(model), model.layers[1]
+    for state in states:
+        state.advance({0: 1})
+
+    def agreed():
+        results = [layer(model.text[:1], state) for state in states for _ in range(3)]
+        assert all(torch.equal(each, results[0]) for each in results)
+        return results[0]
+
+    first = agreed()
+    with use_backend("reference"):
+        assert not torch.equal(agreed(), first)
+    layer.sink += 5
+    assert not torch.equal(changed := agreed(), first)
+    earlier, layer.sink = layer.sink, layer.sink - 10
+    assert not torch.equal(agreed(), changed)
+    layer.sink = earlier
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(agreed(), changed)
+
+
+def test_a_replay_does_not_excuse_a_layer_from_a_step(model):
+    _, state = prefilled(model)
+    for _ in range(3):
+        model.feed(state, {0: 1})
+    state.advance({0: 1})
+    with pytest.raises(ValueError, match=r"still waits for the layers \[0, 1, 2\]"):
+        state.advance({0: 1})
+
+
+def test_only_the_latest_shapes_keep_their_graphs_and_none_outlives_its_state(model, computed, monkeypatch):
+    monkeypatch.setattr(replays, "MOST_SHAPES", 1)
+    launched, replayed = prefilled(model)
+    computed.clear()
+    for count in (1, 1, 1, 2, 2, 2, 1, 1, 1):
+        assert torch.equal(model.feed(launched, {0: count}), model.feed(replayed, {0: count}))
+    assert computed.count(replayed) == 3 * 3 * 2
+    computed.clear()
+    graphs = weakref.ref(replays._graphs[replayed][torch.cuda.current_stream()])
+    del replayed
+    assert graphs() is None
 
 
 def test_the_layer_compiles_into_one_graph(model):

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) v4_insert_rows(const __grid_constant
 }
 
 template <class T>
-void launch_write(const Tensor& cache, const Tensor& slots, const Tensor& rows, const Transform& transform) {
+void launch_write(const Tensor& cache, const OptionalTensor& slots, const Tensor& rows, const Transform& transform) {
   const WriteParams<T> params{Cache::of(cache), Integers(slots), Array<const T>::of(rows), transform, rows.size(0)};
   if (rows.size(1) == kIndexDim) {
     launch<v4_insert_rows<T, 8>, kThreads, 0, kChained>(Target(cache), divide_up(params.count * 8, kThreads), params);
@@ -43,7 +43,7 @@ void launch_write(const Tensor& cache, const Tensor& slots, const Tensor& rows, 
   }
 }
 
-void insert_rows(Tensor cache, Tensor slots, Tensor rows, OptionalTensor gain, OptionalTensor positions,
+void insert_rows(Tensor cache, OptionalTensor slots, Tensor rows, OptionalTensor gain, OptionalTensor positions,
                  OptionalTensor cos_sin, double eps, bool is_hadamard) {
   const auto write = rows.dtype().bits == 32 ? launch_write<float> : launch_write<Bf16>;
   write(cache, slots, rows, {data<float>(gain), float(eps), rotation_of(positions, cos_sin), is_hadamard});

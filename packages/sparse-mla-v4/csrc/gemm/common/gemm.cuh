@@ -5,13 +5,14 @@
 //   all but 4  consumer  multiplies a step, and adds it to the fp32 total with its scales
 //   next 2     scale     decodes each step's scales, so that a consumer thread needs one factor for a row
 //   next       load      one thread issues TMA
-//   last       store     writes a staged tile, and raises the ready flags
+//   last       store     writes a staged tile, and raises the ready flags; prefetches the weight of a small one
 //
 //   Barrier    Signalled by                   Meaning
 //   filled[s]  load and its bytes, and scale  stage s holds a step
-//   free[s]    consumer                       it has been read
+//   free[s]    consumer warps                 it has been read
 //   staged     consumer                       a tile's results are in shared memory
 //   drained    store                          and have left it
+//   started    the first thread               x is there, so the weight needs no more prefetching
 //
 // Every tile shape adds the steps in the same order, so a row's bits do not depend on the other rows.
 #pragma once
@@ -20,8 +21,8 @@
 
 #include <cuda/atomic>
 #include <cuda/ptx>
-#include <deep_gemm/common/math.cuh>
-#include <deep_gemm/common/tma_copy.cuh>
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
 
 #include "attn/common/accumulator_rows.cuh"
 #if __CUDA_ARCH_LIST__ >= 1000
@@ -47,85 +48,84 @@ struct ProducerRole : Role<Memory> {
         const uint32_t stage = this->stage_;
         shared.free[stage].wait(this->lap_ ^ 1);
         if (cute::elect_one_sync()) {
-          shared.filled[stage].arrive_expecting(128 * (Tile::kRows + Tile::kColumns));
-          copy(p.x, shared.filled[stage], &shared.x[stage], step, corner.row, corner.group);
-          copy(p.weight, shared.filled[stage], &shared.template weight_of<Tile>(stage), step,
-               corner.group * p.columns + corner.column, 0);
+          shared.filled[stage].arrive_expecting(128 * (p.loaded_rows + Tile::kColumns));
+          copy(p.x, shared.filled[stage], &shared.x[stage], step, corner.row, corner.group, kEvictNormal);
+          copy(p.weight, shared.filled[stage], &shared.weight[stage], step, corner.group * p.columns + corner.column, 0,
+               p.weight_hint);
         }
         __syncwarp();
       }
     }
-    // The next GEMM's stages lie across this one's.
-    if (sizeof(Panel<Tile::kColumns>) > sizeof(shared.weight[0])) {
-      for (uint32_t stage = 0; stage < Memory::kStages; ++stage)
-        shared.free[stage].wait(this->lap_ ^ (stage >= this->stage_));
-    }
   }
 
  private:
-  __device__ static void copy(const CUtensorMap& map, Barrier& barrier, void* box, int step, int row, int group) {
-    deep_gemm::tma::copy<64, 0, 128, uint16_t, true>(
-        &map, reinterpret_cast<cutlass::arch::ClusterTransactionBarrier*>(barrier.handle()),
-        static_cast<uint16_t*>(box), 64 * step, row, 1, group);
+  __device__ static void copy(const CUtensorMap& map, Barrier& barrier, void* box, int step, int row, int group,
+                              uint64_t hint) {
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier.handle(), hint, box, 64 * step, row, group);
   }
 };
 
-// A scale thread's part of the scales of four steps.
-template <class Tile, Scaling kScaling>
-struct ScaleWords {
-  static constexpr bool kByRow = kScaling == Scaling::kByRow;
-  static constexpr int kRows = Tile::kRows / kScaleThreads, kWeights = kByRow ? Tile::kColumns / kScaleThreads : 4;
-
-  uint32_t of_x[kRows], of_weight[kWeights];
-
-  __device__ static int mine(int i) { return i * kScaleThreads + threadIdx.x % kScaleThreads; }
-
-  __device__ void load(const Gemm& p, Corner corner, int word) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      of_x[i] = p.x_scales.at(min(corner.row + mine(i), p.rows - 1), corner.group)[word * p.x_scales.stride];
-    }
-    const auto& scales = p.weight_scales;
-    const int first = corner.group * p.columns + corner.column;
-#pragma unroll
-    for (int i = 0; i < kWeights; ++i) {
-      of_weight[i] = kByRow ? scales.at(first + mine(i))[word * scales.stride]
-                            : scales.at(first / 128)[min(4 * word + i, p.steps - 1) * scales.stride];
-    }
-  }
-
-  __device__ void decode(int step, float* row_scales, float* column_scales) const {
-    const float of_block = kByRow ? 1 : __uint_as_float(of_weight[step % kWeights]);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) row_scales[mine(i)] = scale_of(of_x[i] >> 8 * step & 255) * of_block;
-#pragma unroll
-    for (int i = 0; kByRow && i < kWeights; ++i) column_scales[mine(i)] = scale_of(of_weight[i] >> 8 * step & 255);
-  }
-};
-
+// A word has a row's scales of four steps. Of the scales by block, each lane takes one of those steps.
+// Every instruction here delays a consumer warp's promotion, so all that can be is worked out once for a tile.
 template <class Memory>
 struct ScaleRole : Role<Memory> {
   using Role<Memory>::Role;
 
   template <class Tile, Scaling kScaling>
   __device__ void run(const Gemm& p, CtaRange ctas) {
-    // A small tile's steps are so short that the loads of several words must be under way at once.
-    constexpr int kAtOnce = Tile::kGroups == 1 ? 4 : 1;
-    constexpr bool kIsScaled = kScaling != Scaling::kNone;
+    constexpr bool kIsScaled = kScaling != Scaling::kNone, kByRow = kScaling == Scaling::kByRow;
+    constexpr int kRows = Tile::kRows / kScaleThreads, kWeights = kByRow ? Tile::kColumns / kScaleThreads : 1;
+    constexpr int kAhead = Tile::kGroups == 1 ? 4 : 1;  // words, since a small tile's steps are short
+    Memory& shared = this->shared_;
+    const int thread = threadIdx.x % kScaleThreads;
     for (int tile = blockIdx.x - ctas.first; tile < p.tiles; tile += ctas.blocks) {
       const Corner corner = p.corner<Tile>(tile);
+      const int first = corner.group * p.columns + corner.column, row = corner.row + thread;
+      const uint32_t *of_x = p.x_scales.at(row, corner.group),
+                     *of_weight = kByRow ? p.weight_scales.at(first + thread)
+                                         : p.weight_scales.at(first / 128) + thread % 4 * p.weight_scales.stride;
+      struct Words {
+        uint32_t x[kRows], weight[kWeights];
+      } ahead[kAhead];
+      const auto load = [&](Words& words, int step) {
+        if (step >= kIsScaled * p.steps) return;
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          if (row + i * kScaleThreads < p.rows) words.x[i] = of_x[i * kScaleThreads * p.x_scales.row_stride];
+        }
+#pragma unroll
+        for (int i = 0; i < kWeights; ++i) {
+          if (kByRow || step + thread % 4 < p.steps)
+            words.weight[i] = of_weight[i * kScaleThreads * p.weight_scales.row_stride];
+        }
+        of_x += p.x_scales.stride, of_weight += (kByRow ? 1 : 4) * p.weight_scales.stride;
+      };
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) load(ahead[i] = {}, 4 * i);
+
 #pragma unroll 1
-      for (int first = 0; first < p.steps; first += 4 * kAtOnce) {
-        ScaleWords<Tile, kScaling> words[kAtOnce];
+      for (int done = 0; done < p.steps; done += 4 * kAhead) {
 #pragma unroll
-        for (int i = 0; kIsScaled && i < kAtOnce; ++i) words[i].load(p, corner, min(first / 4 + i, (p.steps - 1) / 4));
+        for (int word = 0; word < kAhead; ++word) {
+          const Words words = ahead[word];
+          load(ahead[word], done + 4 * (word + kAhead));
 #pragma unroll
-        for (int i = 0; i < 4 * kAtOnce && first + i < p.steps; ++i, this->advance()) {
-          const uint32_t stage = this->stage_;
-          this->shared_.free[stage].wait(this->lap_ ^ 1);
-          if (kIsScaled)
-            words[i / 4].decode(i % 4, this->shared_.row_scales[stage], this->shared_.column_scales[stage]);
-          this->shared_.filled[stage].arrive();
+          for (int step = 0; step < 4 && done + 4 * word + step < p.steps; ++step, this->advance()) {
+            const uint32_t stage = this->stage_;
+            const float of_block = kByRow ? 1 : __uint_as_float(__shfl_sync(kWholeWarp, words.weight[0], step));
+            float scales[kRows];
+#pragma unroll
+            for (int i = 0; i < kRows; ++i) scales[i] = scale_of(__byte_perm(words.x[i], 0, 0x4440 + step)) * of_block;
+            shared.free[stage].wait(this->lap_ ^ 1);
+#pragma unroll
+            for (int i = 0; kIsScaled && i < kRows; ++i)
+              shared.row_scales[stage][i * kScaleThreads + thread] = scales[i];
+#pragma unroll
+            for (int i = 0; kByRow && i < kWeights; ++i) {
+              shared.column_scales[stage][i * kScaleThreads + thread] = scale_of(words.weight[i] >> 8 * step & 255);
+            }
+            shared.filled[stage].arrive_as_warp();
+          }
         }
       }
     }
@@ -178,15 +178,22 @@ struct ConsumerRole : Mainloop<Memory> {
     for (int part = 0; part < 2 * Tile::kWaves; ++part) {
       if (part % 2 == 0) this->template fetch<kScaling>(total[part / 2], part / 2);
       const int row = corner.row + this->template warp_row<Tile>(part / 2) + lane_id() / 4 + part % 2 * 8;
-      uint32_t* out = reinterpret_cast<uint32_t*>(p.out.at(row, corner.group) + corner.column) + lane_id() % 4;
+      Bf16* out = p.out.at(row, corner.group) + corner.column;
+      if constexpr (kScaling != Scaling::kNone && Tile::kColumns >= 32) {
+        for_each_run<Bf16>(
+            total[part / 2], part % 2, [](float2 x, int) { return x; },
+            [&](int column, uint4 words) {
+              if (row < p.rows) *reinterpret_cast<uint4*>(out + column) = words;
+            });
+      } else {
 #pragma unroll
-      for (int i = part % 2 * 2; i < kCount; i += 4) {
-        if (row < p.rows && corner.column + wgmma::column_of(i) < p.columns) {
-          out[wgmma::column_of(i) / 2] = pack<Bf16>(total[part / 2][i], total[part / 2][i + 1]);
-          if constexpr (kScaling == Scaling::kNone) {
-            float2* unrounded = reinterpret_cast<float2*>(p.unrounded.at(row) + corner.column) + lane_id() % 4;
-            unrounded[wgmma::column_of(i) / 2] = {total[part / 2][i], total[part / 2][i + 1]};
-          }
+        for (int i = part % 2 * 2; i < kCount; i += 4) {
+          const int column = wgmma::column_of(i) + lane_id() % 4 * 2;
+          const float2 pair{total[part / 2][i], total[part / 2][i + 1]};
+          if (row >= p.rows || corner.column + wgmma::column_of(i) >= p.columns) continue;
+          if (p.out.data) *reinterpret_cast<uint32_t*>(out + column) = pack<Bf16>(pair.x, pair.y);
+          if (kScaling == Scaling::kNone)
+            *reinterpret_cast<float2*>(p.unrounded.at(row) + corner.column + column) = pair;
         }
       }
     }
@@ -195,7 +202,6 @@ struct ConsumerRole : Mainloop<Memory> {
   uint32_t tiles_ = 0;
 };
 
-// When `multiply` returns, its results have reached memory.
 template <class Memory>
 struct StoreRole : Role<Memory> {
   static constexpr bool kIsStore = true;
@@ -239,7 +245,25 @@ struct StoreRole : Role<Memory> {
   }
 };
 
-// Calls `start()` in every thread, and then `work(role)`.
+// With few rows a GEMM's time goes into reading its weight, so one warp brings the CTA's first tiles into L2 while they
+// wait for x. It keeps to the rate of the memory, or other loads would queue behind its own.
+template <class Tile, int kBytesPerClock = 14, class IsOver>
+__device__ void prefetch_weight(const Gemm& p, IsOver is_over) {
+  constexpr int kStepBytes = sizeof(Panel<Tile::kColumns>), kMostSteps = 192 * 1024 / kStepBytes;
+  const uint32_t start = clock();
+#pragma unroll 1
+  for (int count = 0, tile = blockIdx.x, step = 0; count < kMostSteps && tile < p.tiles && !all_agree(is_over());) {
+    if (all_agree(uint32_t(clock()) - start < count * kStepBytes / kBytesPerClock)) continue;
+    const Corner corner = p.corner<Tile>(tile);
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, -1;"
+        "  @p cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, 0}], %3; }" ::"l"(&p.weight),
+        "r"(64 * step), "r"(corner.group * p.columns + corner.column), "l"(p.weight_hint));
+    if (++count, ++step == p.steps) tile += gridDim.x, step = 0;
+  }
+}
+
+// Calls `start(shared)` in every thread, and then `work(role)`.
 template <class Tile, class Start, class Work>
 __device__ void specialize_warps(Start start, Work work) {
   using Memory = GemmMemory<Tile>;
@@ -249,14 +273,14 @@ __device__ void specialize_warps(Start start, Work work) {
 
   // Initialise the barriers.
   if (const uint32_t i = threadIdx.x; i < Memory::kStages) {
-    shared.filled[i].init(1 + kScaleThreads);
-    shared.free[i].init(Tile::kConsumerThreads);
+    shared.filled[i].init(1 + kScaleThreads / 32);
+    shared.free[i].init(Tile::kConsumerThreads / 32);
   }
-  if (threadIdx.x == 0) shared.staged.init(Tile::kConsumerThreads), shared.drained.init(1);
+  if (threadIdx.x == 0) shared.staged.init(Tile::kConsumerThreads), shared.drained.init(1), shared.started.init(1);
   Mainloop<Memory>::prepare(shared);
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   __syncthreads();
-  start();
+  start(shared);
 
   // Give each warp its role. The helpers give their registers to the consumers.
   const auto as = [&](auto role) { work(role); };

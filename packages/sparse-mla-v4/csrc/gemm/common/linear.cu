@@ -9,23 +9,18 @@ struct Params {
   bool is_bounded;
 };
 
-// With few rows the time goes into reading the weight, which can begin while the previous kernel runs.
-template <class Tile>
-__device__ void prefetch_weight(const Gemm& p) {
-  const Corner corner = p.corner<Tile>(blockIdx.x);
-  if (const int step = threadIdx.x; step < min(p.steps, 1024 / Tile::kColumns)) {
-    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&p.weight, 64 * step, corner.group * p.columns + corner.column, 0);
-  }
-}
-
 template <class Tile, Scaling kScaling>
 __global__ void __launch_bounds__(Tile::kThreads, 1) v4_linear(const __grid_constant__ Params params) {
   const Gemm& p = params.gemm;
-  const auto start = [&] {
-    if (Tile::kGroups == 1) prefetch_weight<Tile>(p);
+  const auto start = [&](auto& shared) {
+    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&p.x), cute::prefetch_tma_descriptor(&p.weight);
     // A later kernel that is let in early might take the SMs that a bounded launch leaves free.
-    if (!params.is_bounded) cudaTriggerProgrammaticLaunchCompletion();
-    cudaGridDependencySynchronize();
+    if (!params.is_bounded) admit_next();
+    if (Tile::kGroups == 1 && uniform(threadIdx.x / 32) == Tile::kThreads / 32 - 1) {
+      prefetch_weight<Tile>(p, [&] { return shared.started.test(0); });
+    }
+    await_turn();
+    shared.started.arrive_if(threadIdx.x == 0);
   };
   specialize_warps<Tile>(start, [&](auto& role) { role.template run<Tile, kScaling>(p, {}); });
 }

@@ -50,9 +50,11 @@ struct Gemm {
   CUtensorMap x, weight, out_map;
   Array<const uint32_t> x_scales, weight_scales;
   Array<Bf16> out;
-  Array<float> unrounded;  // a GEMM without scales stores its results here as well
+  Array<float> unrounded;  // a GEMM without scales stores its results here, and `out` is optional
   Readiness readiness;
+  uint64_t weight_hint;        // for L2, where a weight that is read once should push nothing else out
   int rows, columns, steps;    // a step takes 128 bytes of each row
+  int loaded_rows;             // of x, in a step. With fewer than a tile has, the rest of a stage stays as it is
   int tiles, row_tiles, band;  // tiles run down a band of so many row tiles, and then across
   cutlass::FastDivmod group_tiles, band_tiles;
 
@@ -70,15 +72,18 @@ struct Gemm {
     };
     const int rows = out.size(0), groups = out.ndim() == 3 ? out.size(1) : 1, columns = out.size(out.ndim() - 1);
     const int row_tiles = divide_up(rows, Tile::kRows), across = divide_up(columns, Tile::kColumns);
-    return {.x = map(x.values, Tile::kRows),
+    const int loaded_rows = Tile::kGroups == 1 ? std::min(rows, Tile::kRows) : Tile::kRows;
+    return {.x = map(x.values, loaded_rows),
             .weight = map(weight.values, Tile::kColumns),
             .out_map = Tile::kIsStaged ? map(out, Tile::kRows) : CUtensorMap{},
             .x_scales = Array<const uint32_t>::of(x.scales),
             .weight_scales = Array<const uint32_t>::of(weight.scales),
             .out = Array<Bf16>::of(out),
+            .weight_hint = row_tiles == 1 ? kEvictFirst : kEvictNormal,
             .rows = rows,
             .columns = columns,
             .steps = divide_up(weight.values.size(1) * weight.values.dtype().bits / 8, 128),
+            .loaded_rows = loaded_rows,
             .tiles = groups * row_tiles * across,
             .row_tiles = row_tiles,
             .band = band,

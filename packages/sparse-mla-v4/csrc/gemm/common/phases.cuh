@@ -1,23 +1,35 @@
 // What the two fused kernels share: barriers across the grid, and the work between their GEMMs.
-// That work is done by the consumer warps.
+// That work is done by the consumer warps. Both are for few rows, where launches and latencies take the time.
 #pragma once
+
+#include <cooperative_groups.h>
 
 #include "quantize/common/quantize.cuh"
 #include "gemm.cuh"
 
 namespace attn::v4 {
 
-inline constexpr int kConsumerWarps = LargeTile::kConsumerThreads / 32, kPhases = 4;
+using StemTile = SmallTile<32>;
+inline constexpr int kConsumerWarps = StemTile::kConsumerThreads / 32, kPhases = 4;
 
 // All CTAs are resident, so a wait cannot last. If one does, the kernel faults.
 struct Phases {
-  uint32_t* counters;  // one for each phase, at first 0
+  uint32_t* counters;  // one for each phase
 
-  // Every role calls both. A CTA arrives twice: for the consumer warps' stores, and for the staged ones.
+  // By all threads of the grid, for which it is also a barrier.
+  __device__ void start() const {
+    if (blockIdx.x == 0 && threadIdx.x < kPhases) counters[threadIdx.x] = 0;
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+    cooperative_groups::this_grid().sync();
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+  }
+
+  // Any role may call these. Only the consumer warps have stores to announce.
   template <class Role>
   __device__ void arrive(const Role&, int phase) const {
-    if (Role::kIsConsumer) sync();
-    if (Role::kIsConsumer ? threadIdx.x == 0 : Role::kIsStore && lane_id() == 0) {
+    if (!Role::kIsConsumer) return;
+    sync();
+    if (threadIdx.x == 0) {
       cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
       Counter(counters[phase]).fetch_add(1, cuda::memory_order_release);
     }
@@ -26,11 +38,9 @@ struct Phases {
 
   template <class Role>
   __device__ void await(const Role&, int phase, CtaRange arriving = {}) const {
-    if (Role::kIsStore) return;
     if (Role::kIsConsumer ? threadIdx.x == 0 : lane_id() == 0) {
-      for (uint32_t polls = 0; Counter(counters[phase]).load(cuda::memory_order_acquire) < 2 * arriving.blocks;
-           ++polls) {
-        if (polls == 1u << 28) fault();
+      for (uint32_t polls = 0; Counter(counters[phase]).load(cuda::memory_order_acquire) < arriving.blocks; ++polls) {
+        if (polls == 1u << 28) __trap();
         __nanosleep(100);
       }
     }
@@ -41,27 +51,15 @@ struct Phases {
  private:
   using Counter = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 
-  // Not a trap: for SM100, ptxas denies the raised register count to all code that can reach one.
-  __device__ static void fault() { asm volatile("st.global.u32 [%0], 0;" ::"l"(uint64_t{0}) : "memory"); }
-
-  __device__ static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(LargeTile::kConsumerThreads) : "memory"); }
+  __device__ static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(StemTile::kConsumerThreads) : "memory"); }
 };
 
-__device__ inline int consumer_warp(CtaRange ctas = {}) {
-  return (blockIdx.x - ctas.first) * kConsumerWarps + threadIdx.x / 32;
-}
-
-// A CTA has few consumer warps, so each loads its next item before it works on one.
-template <class Load, class Store>
-__device__ void for_each_item(CtaRange ctas, int items, Load load, Store store) {
-  const int warps = ctas.blocks * kConsumerWarps;
-  auto next = load(min(consumer_warp(ctas), items - 1));
+// Each consumer warp of the range takes an item at a time. Few items go to as many CTAs as they can.
+template <class Visit>
+__device__ void for_each_item(CtaRange ctas, int items, Visit visit) {
+  const int first = threadIdx.x / 32 * ctas.blocks + blockIdx.x - ctas.first;
 #pragma unroll 1
-  for (int item = consumer_warp(ctas); item < items; item += warps) {
-    const auto loaded = next;
-    next = load(min(item + warps, items - 1));
-    store(loaded);
-  }
+  for (int item = uniform(first); item < items; item += kConsumerWarps * ctas.blocks) visit(item);
 }
 
 // From x to the normalised latent and key.
@@ -75,7 +73,7 @@ struct Stem {
   static Stem of(Tensor x, Tensor weight, Tensor weight_scales, Tensor q_gain, Tensor kv_gain, Tensor positions,
                  Tensor cos_sin, Tensor latent, Tensor latent_scales, Tensor keys, Tensor codes, Tensor scales,
                  Tensor stacked, float eps) {
-    Stem stem{Gemm::of<LargeTile>({codes, scales}, {weight, weight_scales}, stacked),
+    Stem stem{Gemm::of<StemTile>({codes, scales}, {weight, weight_scales}, stacked),
               Quantizer::of(Array<const Bf16>::of(x), codes, scales),
               Quantizer::of(Array<const Bf16>::of(stacked), latent, latent_scales),
               {data<float>(kv_gain), eps, rotation_of(positions, cos_sin)},
@@ -85,33 +83,19 @@ struct Stem {
   }
 
   __device__ void quantize(CtaRange ctas) const {
-    for_each_item(
-        ctas, x.items, [&](int item) { return x.load(item); }, [&](const auto& loaded) { x.store<true>(loaded); });
+    for_each_item(ctas, x.items, [&](int item) { x.store<true>(x.load(item)); });
   }
 
-  __device__ void normalise() const {
-    struct Row {
-      Quantizer::Loaded latent;
-      uint4 key[2];
-      int64_t position;
-    };
-    const auto load = [&](int row) {
-      const uint4* key = reinterpret_cast<const uint4*>(gemm.out.at(row) + latent.channels) + 2 * lane_id();
-      return Row{latent.load(row), {key[0], key[1]}, key_transform.rotation.positions[row]};
-    };
-    for_each_item({}, gemm.rows, load, [&](const Row& row) {
-      Piece key = Piece::of(row.key[0], row.key[1]);
-      key_transform.apply<32>(key, key_transform.rotation.at(row.position));
-      key.store(keys.at(row.latent.row) + lane_id() * kPiece);
-      latent.store<false>(row.latent);
+  // Each row has two items: its latent, and its key.
+  __device__ void normalise(CtaRange ctas) const {
+    for_each_item(ctas, 2 * gemm.rows, [&](int item) {
+      const int row = item / 2;
+      if (item % 2 == 0) return latent.store<false>(latent.load(row));
+      Piece key = Piece::load(gemm.out.at(row) + latent.channels + lane_id() * kPiece);
+      key_transform.apply<32>(key, key_transform.rotation.of(row));
+      key.store(keys.at(row) + lane_id() * kPiece);
     });
   }
 };
-
-template <auto kKernel, class Params>
-void launch_fused(const Target& target, int blocks, const Params& params) {
-  check(cudaMemsetAsync(params.phases.counters, 0, kPhases * sizeof(uint32_t), target.stream), "clearing the counters");
-  launch<kKernel, LargeTile::kThreads, sizeof(GemmMemory<LargeTile>), Start::kTogether>(target, blocks, params);
-}
 
 }  // namespace attn::v4

@@ -11,23 +11,20 @@ template <class Tile>
 struct GemmMemory {
   static constexpr int kOutBytes = Tile::kIsStaged ? 2 * Tile::kRows * Tile::kColumns : 0;
   // More than half of an SM's memory, so that no two CTAs share one.
-  static constexpr uint32_t kStages =
-      ((Tile::kIsStaged ? 216 : 192) * 1024 - kOutBytes) / (128 * (Tile::kRows + Tile::kColumns));
+  static constexpr uint32_t kStages = ((Tile::kIsStaged       ? 216
+                                        : Tile::kColumns > 64 ? 192
+                                                              : 160) *
+                                           1024 -
+                                       kOutBytes) /
+                                      (128 * (Tile::kRows + Tile::kColumns));
 
   Panel<Tile::kRows> x[kStages];
   Panel<Tile::kColumns> weight[kStages];
   Panel<Tile::kIsStaged ? Tile::kRows : 8> out[2];
   float row_scales[kStages][Tile::kRows], column_scales[kStages][Tile::kColumns];
-  Barrier filled[kStages], free[kStages], staged, drained;
+  Barrier filled[kStages], free[kStages], staged, drained, started;
   Barrier summed[2][2];  // on Blackwell, as is this:
   uint32_t tensor_memory;
-
-  // A wider tile's weights reach into `out`.
-  template <class Other>
-  __device__ Panel<Other::kColumns>& weight_of(uint32_t stage) {
-    static_assert(kStages * sizeof(Panel<Other::kColumns>) <= sizeof(weight) + !Other::kIsStaged * sizeof(out));
-    return reinterpret_cast<Panel<Other::kColumns>*>(weight)[stage];
-  }
 };
 
 template <class Memory>

@@ -59,14 +59,14 @@ class Mainloop : public Role<Memory> {
       for (int wave = 0; wave < Tile::kWaves; ++wave) {
         // The second wait passes at once. It keeps ptxas from loading both waves first, for which it lacks registers.
         tcgen05::wait(shared.summed[warp_ / 4][count_ % 2], count_ / 2 % 2);
-        if (!kByRow && wave == 0) shared.free[stage].arrive();
+        if (!kByRow && wave == 0) shared.free[stage].arrive_as_warp();
         if constexpr (kIsScaled) {
           float sum[kCount];
           tcgen05::load_fragment(sums(count_ % 2) + lanes(wave), sum);
           promote<kByRow>(total[wave], sum, of_row[wave], shared.column_scales[stage]);
         }
       }
-      if (kByRow) shared.free[stage].arrive();
+      if (kByRow) shared.free[stage].arrive_as_warp();
     }
   }
 
@@ -89,7 +89,7 @@ class Mainloop : public Role<Memory> {
     Memory& shared = this->shared_;
     const uint32_t stage = this->stage_, sum = sums(kIsScaled ? number % 2 : 0);
     const uint64_t x = tcgen05::descriptor(shared.x[stage].chunks[warp_ / 4 * kRows]);
-    const uint64_t weight = tcgen05::descriptor(&shared.template weight_of<Tile>(stage));
+    const uint64_t weight = tcgen05::descriptor(&shared.weight[stage]);
     tcgen05::wait(shared.filled[stage], this->lap_);
     if (cute::elect_one_sync()) {
 #pragma unroll

@@ -1,6 +1,8 @@
 // How the consumer warps of gemm/common/gemm.cuh multiply on SM90, through DeepGEMM's instruction wrappers.
 #pragma once
 
+#include <cuda/std/utility>
+#include <deep_gemm/common/math.cuh>
 #include <deep_gemm/mma/sm90.cuh>
 #include <deep_gemm/ptx/wgmma.cuh>
 
@@ -27,18 +29,13 @@ class Mainloop : public Role<Memory> {
   // Accumulates one output tile over all steps along K.
   template <class Tile, Scaling kScaling, int kCount>
   __device__ void mainloop(const Gemm& p, float (&total)[Tile::kWaves][kCount]) {
+    // A lone warpgroup has nobody to hide its MMAs' latency behind.
+    constexpr int kAtOnce = Tile::kGroups > 1 ? 1 : Tile::kColumns > 32 ? 2 : 4;
     int step = 0;
-    if constexpr (kScaling == Scaling::kNone) {
 #pragma unroll 1
-      for (; step < p.steps; ++step) add_unscaled<Tile>(total);
-    } else {
-      // A lone warpgroup has nobody to hide its MMAs' latency behind.
-      constexpr int kAtOnce = Tile::kGroups > 1 ? 1 : Tile::kColumns > 16 ? 2 : 4;
+    for (; step + kAtOnce <= p.steps; step += kAtOnce) add<Tile, kScaling, kAtOnce>(total);
 #pragma unroll 1
-      for (; step + kAtOnce <= p.steps; step += kAtOnce) add_scaled<Tile, kScaling, kAtOnce>(total);
-#pragma unroll 1
-      for (; kAtOnce > 1 && step < p.steps; ++step) add_scaled<Tile, kScaling, 1>(total);
-    }
+    for (; kAtOnce > 1 && step < p.steps; ++step) add<Tile, kScaling, 1>(total);
   }
 
   template <Scaling, int kCount>
@@ -53,7 +50,7 @@ class Mainloop : public Role<Memory> {
   // Waits for the next step.
   __device__ uint32_t next_stage() {
     const uint32_t stage = this->stage_;
-    this->shared_.filled[stage].wait(this->lap_);
+    this->shared_.filled[stage].wait_unless(cuda::std::exchange(is_filled_, false), this->lap_);
     this->advance();
     return stage;
   }
@@ -62,7 +59,7 @@ class Mainloop : public Role<Memory> {
   template <class Tile, class Instruction, int kCount>
   __device__ void issue(float (&sum)[kCount], uint32_t stage, int wave, bool accumulate) {
     const uint64_t x = wgmma::advance(this->shared_.x[stage].channels(0), 128 * first_row<Tile>(wave));
-    const auto& weight = this->shared_.template weight_of<Tile>(stage);
+    const auto& weight = this->shared_.weight[stage];
     wgmma::pin(sum);
     deep_gemm::ptx::warpgroup_arrive();
 #pragma unroll
@@ -72,22 +69,29 @@ class Mainloop : public Role<Memory> {
     deep_gemm::ptx::warpgroup_commit_batch();
   }
 
-  // A bf16 step: the tensor cores accumulate straight into the total.
-  template <class Tile, int kCount>
-  __device__ void add_unscaled(float (&total)[Tile::kWaves][kCount]) {
+  // Bf16 steps: the tensor cores accumulate straight into the total.
+  template <class Tile, Scaling kScaling, int kSteps, int kCount>
+    requires(kScaling == Scaling::kNone)
+  __device__ void add(float (&total)[Tile::kWaves][kCount]) {
     using Instruction = typename deep_gemm::mma::sm90::BF16MMASelector<Tile::kColumns>::type;
-    const uint32_t stage = next_stage();
+    uint32_t stages[kSteps];
 #pragma unroll
-    for (int wave = 0; wave < Tile::kWaves; ++wave) issue<Tile, Instruction>(total[wave], stage, wave, true);
+    for (uint32_t& stage : stages) stage = next_stage();
+#pragma unroll
+    for (int i = 0; i < kSteps * Tile::kWaves; ++i) {
+      issue<Tile, Instruction>(total[i % Tile::kWaves], stages[i / Tile::kWaves], i % Tile::kWaves, true);
+    }
     deep_gemm::ptx::warpgroup_wait<0>();
 #pragma unroll
     for (auto& sum : total) wgmma::pin(sum);
-    this->shared_.free[stage].arrive();
+#pragma unroll
+    for (uint32_t stage : stages) this->shared_.free[stage].arrive_as_warp();
   }
 
   // FP8 steps: each has its own scales, so it gets an accumulator of its own, which is then promoted into the total.
   template <class Tile, Scaling kScaling, int kSteps, int kCount>
-  __device__ void add_scaled(float (&total)[Tile::kWaves][kCount]) {
+    requires(kScaling != Scaling::kNone)
+  __device__ void add(float (&total)[Tile::kWaves][kCount]) {
     using Instruction = typename deep_gemm::mma::sm90::FP8MMASelector<Tile::kColumns>::type;
     constexpr bool kByRow = kScaling == Scaling::kByRow;
     Memory& shared = this->shared_;
@@ -105,19 +109,22 @@ class Mainloop : public Role<Memory> {
         of_row[i][0] = scales[accumulator_row(0)], of_row[i][1] = scales[accumulator_row(1)];
       }
 
-      // Promote. The last wave releases each stage as soon as it has read the stage's scales.
+      // Promote. The last wave releases each stage as soon as it has read the stage's scales. In a large tile it also
+      // asks about the next stage, so that the answer's latency lies behind the promotion.
       deep_gemm::ptx::warpgroup_wait<0>();
+      if (Tile::kGroups > 1 && wave == Tile::kWaves - 1) is_filled_ = shared.filled[this->stage_].test(this->lap_);
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         wgmma::pin(sums[i]);
-        if (!kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
+        if (!kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive_as_warp();
         promote<kByRow>(total[wave], sums[i], of_row[i], shared.column_scales[stages[i]]);
-        if (kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
+        if (kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive_as_warp();
       }
     }
   }
 
   uint32_t group_ = uniform(threadIdx.x / 128);
+  bool is_filled_ = false;
 };
 
 }  // namespace attn::v4

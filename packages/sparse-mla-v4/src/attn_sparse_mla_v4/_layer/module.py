@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from attn_core.plugin import caches, checks, without_backward
-from attn_sparse_mla_v4._layer import checkpoint, steps
+from attn_sparse_mla_v4._layer import checkpoint, replays, steps
 from attn_sparse_mla_v4._layer.checkpoint import MATRICES, SHARDED, VECTORS
 from attn_sparse_mla_v4._layer.config import V4Config, check_config
 from attn_sparse_mla_v4._layer.projections import (
@@ -18,9 +18,9 @@ from attn_sparse_mla_v4._layer.projections import (
     Fp8Projections,
     LayerWeights,
     Projections,
-    linear_in_fp32,
 )
 from attn_sparse_mla_v4._layer.state import V4State, check_state
+from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
 from attn_sparse_mla_v4._ops.quantized import BLOCK, FP8, Quantized
 
 
@@ -130,10 +130,17 @@ class V4Attention(nn.Module):
                 f"layer {self.layer} has no weights for {', '.join(self._unloaded)}; call its load_checkpoint() first"
             )
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            out = steps.Step(state, self.layer, self._weights()).run(x)
+            work: Callable[[Tensor], Tensor] = partial(self._compute, state)
+            if replays.applies(state, x):
+                weights = [(each.data_ptr(), each.shape, each.dtype) for each in self.buffers()]
+                work = partial(replays.run, state, self.layer, tuple(weights), work)
+            out = steps.serve(state, self.layer, work, x)
         if self._group is not None:
             dist.all_reduce(out, group=self._group)
         return without_backward("V4Attention", out, x)
+
+    def _compute(self, state: V4State, x: Tensor) -> Tensor:
+        return steps.Step(state, self.layer, self._weights()).compute(x)
 
     def _weights(self) -> LayerWeights:
         q_gain, kv_gain, sink, *rest = (self.get_buffer(name).float() for name in VECTORS if name in self._buffers)

@@ -17,15 +17,6 @@ Several = Callable[[Tensor], Sequence[Tensor]]
 Attend = Callable[..., Any]
 
 
-def linear_in_fp32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear` of rows, with a result that is not rounded. In bf16, a compressor's gates would move its FP8 codes."""
-    if x.is_cuda and x.dtype == weight.dtype != torch.float32:
-        product = torch.mm(x, weight.T, out_dtype=torch.float32)
-    else:
-        product = x.float() @ weight.float().T
-    return product if bias is None else product + bias
-
-
 class Projections(Protocol):
     def stem(self, x: Tensor, q_gain: Tensor, eps: float) -> tuple[Any, Tensor]:
         """The normalised latent, and the raw keys."""

@@ -80,6 +80,7 @@ class V4State:
         quantize: Keys and entries are kept in FP8. Otherwise they stay in `dtype`.
         mxfp4: With `quantize`, the indexer's queries and keys are MXFP4.
         hadamard: With `quantize`, those two first go through the Walsh-Hadamard transform.
+        graphs: On a GPU, the layers replay a short step from a CUDA graph once they have served its like.
         dtype: Of the layers' input.
         device: Where the caches are.
     """
@@ -96,6 +97,7 @@ class V4State:
         quantize: bool = True,
         mxfp4: bool = False,
         hadamard: bool = False,
+        graphs: bool = True,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str = "cpu",
     ) -> None:
@@ -109,7 +111,8 @@ class V4State:
             checks.check_flag(name, flag)
             if flag and not quantize:
                 raise ValueError(f"{name} is True, which takes quantize=True")
-        self.config, self.max_length, self.max_batch = config, max_length, max_batch
+        checks.check_flag("graphs", graphs)
+        self.config, self.max_length, self.max_batch, self._graphs = config, max_length, max_batch, graphs
         self._drafts, self._quantize, self._mxfp4, self._hadamard, self._dtype = (
             drafts,
             quantize,

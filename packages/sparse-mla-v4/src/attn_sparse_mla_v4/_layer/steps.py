@@ -1,6 +1,7 @@
 """A layer's work, from hidden states to its output."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,14 @@ from attn_core import KVPool, QueryRope, sparse_mla
 from attn_core.plugin import caches
 from attn_sparse_mla_v4._layer.config import CSA
 from attn_sparse_mla_v4._layer.plan import Widening
-from attn_sparse_mla_v4._layer.projections import LayerWeights, linear_in_fp32
+from attn_sparse_mla_v4._layer.projections import LayerWeights
 from attn_sparse_mla_v4._layer.state import V4State
 from attn_sparse_mla_v4._layer.streams import SideStream, is_captured
 from attn_sparse_mla_v4._ops.cache.api import gather_rows, insert_rows
 from attn_sparse_mla_v4._ops.compress.api import compress, save_state
 from attn_sparse_mla_v4._ops.compress.args import Compressor
 from attn_sparse_mla_v4._ops.gemm.api import root_fusion
+from attn_sparse_mla_v4._ops.gemm.stages import MOST_FOR_ROOT, linear_in_fp32
 from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 from attn_sparse_mla_v4._ops.indices.api import combine_indices, entry_slots
 from attn_sparse_mla_v4._ops.quantize.api import index_queries
@@ -26,9 +28,17 @@ from attn_sparse_mla_v4._ops.select_entries import select_entries
 from attn_sparse_mla_v4._ops.topk.api import learned_topk
 
 _UNQUANTISED_PRODUCTS = 2**24  # of index queries and keys, at once
-_FEWEST_FOR_ROOT = 8192  # below so many tokens its stages are faster
 # The latent, a function that stores the keys in slots, and projections that end with the indexer's weights.
 Roots = tuple[Any, Callable[[Tensor], None], Sequence[Tensor]]
+
+
+def serve(state: V4State, layer: int, work: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`work(x)`, as the layer's part in the state's current step."""
+    progress = state._current()
+    progress.begin(layer, is_replayable=torch.compiler.is_compiling() or is_captured(x))
+    out = work(x)
+    progress.end(layer)
+    return out
 
 
 class Step:
@@ -42,39 +52,47 @@ class Step:
 
     def run(self, x: Tensor) -> Tensor:
         """x is [T, hidden_size], after the layer's input norm."""
-        progress = self._state._current()
-        progress.begin(self._number, is_replayable=torch.compiler.is_compiling() or is_captured(x))
-        out = self._run(x)
-        progress.end(self._number)
-        return out
+        return serve(self._state, self._number, self.compute, x)
 
-    def _run(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
+        """The launches of `run`, without its bookkeeping."""
         config, plan, weights, projections = self._config, self._plan, self._weights, self._weights.projections
-        side = SideStream(x)
-        if weights.root and x.dtype == torch.bfloat16 and len(x) >= _FEWEST_FOR_ROOT:
+        projecting, storing = SideStream(x, "project"), SideStream(x, "store")
+        # ROOT saves launches. A short step is replayed from a graph, where the side streams save more.
+        if weights.root and x.dtype == torch.bfloat16 and len(x) <= MOST_FOR_ROOT and plan.ring_slots is not None:
             latent, insert_keys, dense = self._fused_roots(x, *weights.root)
         else:
-            latent, insert_keys, dense = self._roots(x, side)
+            latent, insert_keys, dense = self._roots(x, projecting, storing)
+        with storing.branch():
+            insert_keys(plan.key_slots)
         index_q = projections.index_queries(latent, x.dtype) if self._is_selective() else None
-        with side.branch():
-            selection = self._selection(index_q, dense)
+        # A kernel with dependent loads crawls beside a GEMM that saturates the memory, so selection precedes wq_b.
+        if index_q is not None:
+            projecting.join()
+        selection = self._selection(index_q, dense)
+        with projecting.branch():
+            storing.join()
+            pools = self._pools(selection)
         q = projections.queries(latent, x.dtype).unflatten(1, (-1, config.head_dim))
-        insert_keys(plan.key_slots)
-        side.join()
+        projecting.join()
         rope = QueryRope(plan.positions, self._cos_sin, config.eps)
-        attend = partial(sparse_mla, q, *self._pools(selection), sink=weights.sink, q_rope=rope)
+        attend = partial(sparse_mla, q, *pools, sink=weights.sink, q_rope=rope)
         out = projections.output(attend, q, rope, q.shape[1] * config.o_groups // config.heads)
         if plan.ring_slots is not None:
             insert_keys(plan.ring_slots)
         return out
 
-    def _roots(self, x: Tensor, side: SideStream) -> Roots:
+    def _roots(self, x: Tensor, projecting: SideStream, storing: SideStream) -> Roots:
         """The work that needs only x."""
         weights, eps = self._weights, self._config.eps
-        with side.branch():
-            dense = weights.dense(x) if self._layer.ratio else ()
-            for number in range(len(self._layer.compressed)):
-                self._compress(number, *dense[2 * number : 2 * number + 2])
+        with projecting.branch():
+            dense = list(weights.dense(x) if self._layer.ratio else ())
+            if self._layer.ratio:
+                with storing.branch():
+                    self._compress(0, dense[:2])
+            if self._layer.ratio == CSA:
+                dense.append(dense[4].to(x.dtype))
+                self._compress(1, dense[2:4], storing)
         latent, keys = weights.projections.stem(x, weights.q_gain, eps)
         insert_keys = partial(
             insert_rows,
@@ -104,7 +122,7 @@ class Step:
             cos_sin=self._cos_sin,
             eps=config.eps,
         )
-        self._compress(0, *linear_in_fp32(x, of_entries).chunk(2, dim=1))
+        self._compress(0, linear_in_fp32(x, of_entries).chunk(2, dim=1))
         insert_keys = partial(insert_rows, self._layer.window.cache, rows=keys)
         return latent, insert_keys, [index_rows[:, -config.index_heads :]]
 
@@ -120,7 +138,8 @@ class Step:
             hadamard=number == 1 and self._state._hadamard,
         )
 
-    def _compress(self, number: int, values: Tensor, gates: Tensor) -> None:
+    def _compress(self, number: int, rows: Sequence[Tensor], saving: SideStream | None = None) -> None:
+        values, gates = rows
         compressor, plan, slots = self._compressor(number), self._plan, self._plan.compressions[self._layer.ratio]
         compress(
             compressor,
@@ -131,7 +150,8 @@ class Step:
             slots=slots.entry_slots,
             cos_sin=self._cos_sin,
         )
-        save_state(compressor, values, gates, positions=plan.positions, slots=slots.state_slots)
+        with saving.branch() if saving else nullcontext():
+            save_state(compressor, values, gates, positions=plan.positions, slots=slots.state_slots)
 
     def _most_entries(self) -> int:
         return self._plan.longest // self._layer.ratio if self._layer.ratio else 0
@@ -146,7 +166,7 @@ class Step:
             return self._memory.all_entries[: self._most_entries()].expand(tokens, -1)
         q = index_q.unflatten(1, (config.index_heads, -1))
         chosen = self._memory.all_entries.new_empty(tokens, config.index_topk)
-        (self._select if self._state._quantize else self._select_unquantised)(q, dense[-1].to(q.dtype), chosen)
+        (self._select if self._state._quantize else self._select_unquantised)(q, dense[-1], chosen)
         return chosen
 
     def _select(self, q: Tensor, weights: Tensor, chosen: Tensor) -> None:

@@ -11,8 +11,9 @@ from attn_core.plugin import without_backward
 from attn_sparse_mla_v4._layer import snapshot, steps
 from attn_sparse_mla_v4._layer.config import CSA, SLIDING, Rope, V4Config
 from attn_sparse_mla_v4._layer.pages import PAGE_TOKENS
-from attn_sparse_mla_v4._layer.projections import FloatProjections, LayerWeights, linear_in_fp32
+from attn_sparse_mla_v4._layer.projections import FloatProjections, LayerWeights
 from attn_sparse_mla_v4._layer.state import V4State, check_quantize
+from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
 from attn_sparse_mla_v4.integrations import _v4_inputs as inputs
 
 __all__ = ["enable_v4"]

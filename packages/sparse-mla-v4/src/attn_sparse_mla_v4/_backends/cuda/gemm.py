@@ -7,9 +7,11 @@ import torch
 
 from attn_core.plugin import custom_op
 from attn_sparse_mla_v4._backends import schedule
+from attn_sparse_mla_v4._backends.cuda import rows
 from attn_sparse_mla_v4._backends.cuda.image import call_image
 from attn_sparse_mla_v4._ops import quantized
 from attn_sparse_mla_v4._ops.gemm.args import FrontendArgs, LinearArgs, RootArgs, Stem
+from attn_sparse_mla_v4._ops.gemm.stages import MOST_FOR_FRONTEND, MOST_FOR_ROOT, Stages
 
 LARGE = 0
 # For each tile of csrc/gemm/common/linear.cu: its rows and columns, and the microseconds of its step on an H100.
@@ -18,10 +20,10 @@ _PHASES = 4
 
 
 @functools.lru_cache(maxsize=4096)
-def best_tile(rows: int, groups: int, columns: int, is_by_row: bool, sms: int) -> int:
+def best_tile(tokens: int, groups: int, columns: int, is_by_row: bool, sms: int) -> int:
     def time(tile: int) -> float:
         height, width, step = _TILES[tile]
-        return -(-groups * -(-rows // height) * -(-columns // width) // sms) * step
+        return -(-groups * -(-tokens // height) * -(-columns // width) // sms) * step
 
     return min((LARGE, 64) if is_by_row else _TILES, key=time)
 
@@ -58,17 +60,23 @@ def fp8_linear(args: LinearArgs) -> None:
     )
 
 
-def _fusion(function: str, stem: Stem, *rest: Any) -> None:
+_STAGES = Stages(rows.quantize, fp8_linear, rows.insert_rows, rows.compress, rows.save_state)
+
+
+def _fused(function: str, stem: Stem, *rest: Any) -> bool:
+    """Whether the kernel was launched. It needs all SMs at once."""
     (x, stacked), counters = stem.workspace(), stem.x.new_empty(_PHASES, dtype=torch.int32)
     sms = schedule.multiprocessors(stem.x.device)
-    call_image(function, *stem[:-1], x.values, x.scales, stacked, counters, stem.eps, sms, *rest)
+    return bool(call_image(function, *stem[:-1], x.values, x.scales, stacked, counters, stem.eps, sms, *rest))
 
 
 @custom_op("attn_sparse_mla_v4::cuda_frontend")
 def frontend(args: FrontendArgs) -> None:
-    _fusion("frontend", *args)
+    if len(args.stem.x) > MOST_FOR_FRONTEND or not _fused("frontend", *args):
+        _STAGES.frontend(args)
 
 
 @custom_op("attn_sparse_mla_v4::cuda_root_fusion")
 def root_fusion(args: RootArgs) -> None:
-    _fusion("root", *args)
+    if len(args.stem.x) > MOST_FOR_ROOT or not _fused("root", *args):
+        _STAGES.root_fusion(args)

@@ -40,7 +40,8 @@ def is_other_than_bf16(cache: torch.Tensor) -> bool:
 
 class InsertArgs(NamedTuple):
     cache: OutRows
-    slots: torch.Tensor
+    slots: torch.Tensor | None
+    """Without them, row t goes to slot t."""
     rows: Rows
     gain: Rows | None
     positions: torch.Tensor | None

@@ -10,6 +10,7 @@ from attn_sparse_mla_v4._ops.transform import transformed
 
 def write_rows(args: InsertArgs) -> None:
     cache, slots, rows, gain, positions, cos_sin, eps, hadamard = args
+    slots = torch.arange(len(rows), device=rows.device) if slots is None else slots
     is_changed = gain is not None or positions is not None or hadamard
     rows = transformed(rows, gain, eps, positions, cos_sin, hadamard) if is_changed else rows
     if cache.dtype != torch.uint8:

@@ -15,7 +15,8 @@ def _state_rows(ape: torch.Tensor, values: torch.Tensor, gates: torch.Tensor, po
     return torch.cat([values.float(), gates.float() + ape[positions % len(ape)]], dim=1)
 
 
-def write_state(args: SaveArgs) -> None:
+@custom_op("attn_sparse_mla_v4::reference_save_state", any_address=True)
+def save_state(args: SaveArgs) -> None:
     caches.scatter(args.state, args.slots, _state_rows(args.ape, args.values, args.gates, args.positions))
 
 
@@ -28,7 +29,8 @@ def _pooled(members: torch.Tensor, exists: torch.Tensor, ratio: int) -> torch.Te
     return (values * weights).where(exists[..., None], 0).sum(1)
 
 
-def write_entries(args: CompressArgs) -> None:
+@custom_op("attn_sparse_mla_v4::reference_compress", any_address=True)
+def compress(args: CompressArgs) -> None:
     (state, ape, gain, block_table, cache), values, gates, positions, sequences, slots, cos_sin, eps, hadamard = args
     ratio, count = len(ape), ape.numel() // len(gain)
     slots = slots.where((positions >= 0) & (positions % ratio == ratio - 1), -1)
@@ -48,7 +50,3 @@ def write_entries(args: CompressArgs) -> None:
             members, exists = rows[other].where(in_batch[..., None], members), exists | in_batch
         pooled, first = _pooled(members, exists, ratio), positions[last[:, 0]] + 1 - ratio
         write_rows(InsertArgs(cache, slots[last[:, 0]], pooled, gain, first, cos_sin, eps, hadamard))
-
-
-save_state = custom_op("attn_sparse_mla_v4::reference_save_state", any_address=True)(write_state)
-compress = custom_op("attn_sparse_mla_v4::reference_compress", any_address=True)(write_entries)

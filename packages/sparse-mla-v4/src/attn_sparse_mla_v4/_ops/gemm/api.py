@@ -80,7 +80,7 @@ def frontend(
     out: tuple[Quantized, Tensor, Tensor] | None = None,
     backend: str | None = None,
 ) -> tuple[Quantized, Tensor, Tensor]:
-    """From a layer's input to its keys and raw queries, in one launch that takes the whole GPU.
+    """From a layer's input to its keys and raw queries. A few tokens take one launch, which has the whole GPU.
 
     Args:
         x: [T, D].
@@ -122,7 +122,7 @@ def root_fusion(
     out: tuple[Quantized, Tensor, Tensor, Tensor] | None = None,
     backend: str | None = None,
 ) -> tuple[Quantized, Tensor, Tensor, Tensor]:
-    """`frontend` without wq_b, beside the indexer's projections, `compress` and `save_state`, in one launch.
+    """`frontend` without wq_b, beside the indexer's projections, `compress` and `save_state`.
 
     The arguments that are not listed are those of `frontend` and `compress`.
 
@@ -151,16 +151,14 @@ def root_fusion(
     ]
     unquantized = checked.out("out[2]", buffers[2], x.dtype, (len(x), len(q_gain)))
     index_rows = checked.out("out[3]", buffers[3], (x.dtype, torch.float32), (len(x), columns))
-    if index_rows.dtype == x.dtype:
-        rows = index_rows, x.new_empty(len(x), columns, dtype=torch.float32)
-    else:
-        rows = x.new_empty(len(x), columns), index_rows
+    is_rounded = index_rows.dtype != torch.float32
     checker.run(
         RootArgs(
             first,
             unquantized,
             index_weight,
-            *rows,
+            index_rows if is_rounded else None,
+            x.new_empty(len(x), columns, dtype=torch.float32) if is_rounded else index_rows,
             *memory,
             sequences,
             entry_slots,

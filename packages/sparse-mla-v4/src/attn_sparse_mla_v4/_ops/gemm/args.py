@@ -64,7 +64,7 @@ class RootArgs(NamedTuple):
     stem: Stem
     unquantized: OutRows
     index_weight: Rows
-    index_rows: OutRows
+    index_rows: OutRows | None
     unrounded_rows: OutRows
     state: OutRows
     ape: Rows

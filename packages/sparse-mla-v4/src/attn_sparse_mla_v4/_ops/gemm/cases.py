@@ -9,7 +9,7 @@ from attn_sparse_mla_v4._ops.compress.cases import compressor_of, packed
 from attn_sparse_mla_v4._ops.gemm.api import fp8_linear, frontend, root_fusion
 from attn_sparse_mla_v4._ops.problem import REQUANTISED, ROUNDED, Bench, Close, Results, decoded, scenarios
 from attn_sparse_mla_v4._ops.quantize.args import QuantizeArgs
-from attn_sparse_mla_v4._ops.quantize.reference import write_codes
+from attn_sparse_mla_v4._ops.quantize.reference import quantize
 from attn_sparse_mla_v4._ops.quantized import Quantized
 
 
@@ -24,7 +24,7 @@ def _operand(bench: Bench, form: str, *shape: int) -> Quantized:
         operand = quantized.by_block(x)
     else:
         operand = quantized.allocate(x, shape)
-        write_codes(QuantizeArgs(x, None, None, None, operand.values, operand.scales, None, 0))
+        quantize(QuantizeArgs(x, None, None, None, operand.values, operand.scales, None, 0))
     return Quantized(bench.placed(operand.values), bench.placed(operand.scales.transpose(0, -1)).transpose(0, -1))
 
 
@@ -131,12 +131,14 @@ def _root(bench: Bench, *, chunks: list[tuple[int, int, int]], layout: str, head
 FRONTEND = scenarios(
     _frontend,
     one_token={"tokens": 1, "rank": 128},
+    decode={"tokens": 61, "rank": 1536},
     flash={"tokens": 257, "rank": 1024},
     pro={"tokens": 600, "rank": 1536},
 )
 ROOT_FUSION = scenarios(
     _root,
     one_token={"chunks": [(1, 7, 8)], "layout": "index-fp8", "heads": 8},
+    short={"chunks": [(0, 13, 130), (2, 3, 4), (1, 90, 92)], "layout": "index-mxfp4", "heads": 72},
     prefill={"chunks": [(2, 0, 530)], "layout": "index-mxfp4"},
     mixed={"chunks": [(0, 13, 300), (2, 3, 4), (1, 90, 92)], "layout": "index-fp8", "heads": 72},
 )

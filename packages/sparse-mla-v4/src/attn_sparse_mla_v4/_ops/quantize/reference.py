@@ -8,7 +8,8 @@ from attn_sparse_mla_v4._ops import quantized, transform
 from attn_sparse_mla_v4._ops.quantize.args import QuantizeArgs, QueriesArgs
 
 
-def write_codes(args: QuantizeArgs) -> None:
+@custom_op("attn_sparse_mla_v4::reference_quantize", any_address=True)
+def quantize(args: QuantizeArgs) -> None:
     x, gain, positions, cos_sin, values, scales, unquantized, eps = args
     rows = transform.transformed(x, gain, eps, None, None, False).to(x.dtype).float()
     if positions is not None and cos_sin is not None:
@@ -21,9 +22,6 @@ def write_codes(args: QuantizeArgs) -> None:
     values.copy_(codes)
     padded = torch.nn.functional.pad(exponents, (0, -exponents.shape[-1] % 4))
     scales.copy_(padded.flatten().view(torch.int32).view(scales.shape))
-
-
-quantize = custom_op("attn_sparse_mla_v4::reference_quantize", any_address=True)(write_codes)
 
 
 @custom_op("attn_sparse_mla_v4::reference_index_queries", any_address=True)
