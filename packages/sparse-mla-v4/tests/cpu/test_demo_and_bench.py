@@ -1,9 +1,11 @@
 import re
+from functools import partial
 
 import pytest
 import torch
 
 from attn_core.plugin import caches
+from attn_sparse_mla_v4 import learned_topk
 from attn_sparse_mla_v4._bench import layer, peers
 from attn_sparse_mla_v4._bench.gemms import Stems
 from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
@@ -60,11 +62,26 @@ class DeepGemm:
         out.copy_(torch.einsum(expression, caches.from_fp8(*x), wide))
 
 
+class SglangTopk:
+    """Our own top-k, under its signatures."""
+
+    def plan_topk_v2(self, seq_lens):
+        return None
+
+    def topk_transform_ragged_v2(self, scores, seq_lens, *, out_offsets, out_indices):
+        learned_topk(scores, out_indices.shape[1], row_ends=seq_lens, out=out_indices)
+
+    def topk_transform_paged_v2(self, scores, seq_lens, page_tables, out_page_indices, page_size, _, out_raw_indices):
+        select = partial(learned_topk, scores, out_raw_indices.shape[1], row_ends=seq_lens)
+        select(out=out_raw_indices)
+        select(out=out_page_indices, block_table=page_tables, page_size=page_size)
+
+
 @pytest.mark.parametrize("chunks", [[(0, 320)], [(400 + number, 1) for number in range(4)]], ids=["prefill", "decode"])
 def test_the_assembled_layer_is_the_same_layer(chunks, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     workload = LayerWorkload(_SMALL, chunks, torch.device("cpu"))
-    race = layer.race("", workload, [flash_mla, DeepGemm()])
+    race = layer.race("", workload, [flash_mla, DeepGemm(), SglangTopk()])
     out, selection = race.contenders["assembled"]()
     assert race.error("assembled", (out, selection)) < race.error_limit
     assert race.error("V4Attention", race.contenders["V4Attention"]()) == 0

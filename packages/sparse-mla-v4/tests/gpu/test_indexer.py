@@ -8,12 +8,16 @@ from emulated import is_emulated
 
 from attn_core._conformance import cases_of, run_case
 from attn_sparse_mla_v4 import index_logits, learned_topk, select_entries, selection_workspace
+from attn_sparse_mla_v4._backends.cuda import topk
 from attn_sparse_mla_v4._bench.selection import _Logits
 from attn_sparse_mla_v4._plugin import PLUGIN
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
 CASES = [case for op in PLUGIN.ops for case in cases_of(op.reference_implementation()) if case.dtype == torch.bfloat16]
+TOPK_CASES = [
+    x for each in PLUGIN.implementations if (each.name, each.op) == ("v4.sm90", "learned_topk") for x in cases_of(each)
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -21,13 +25,37 @@ def test_the_reference_conforms_on_a_gpu(case):
     run_case(case, GPU)
 
 
-@pytest.mark.parametrize(("rows", "columns", "k"), [(3000, 5000, 512), (4, 2**18, 1024), (70000, 40, 7)])
-def test_topk_at_size_with_many_ties(rows, columns, k):
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("cut", [(256, 0), (512, 0), (512, 1), (512, 4)], ids=str)
+@pytest.mark.parametrize("case", TOPK_CASES, ids=str)
+def test_topk_with_any_cut(case, cut, monkeypatch):
+    monkeypatch.setattr(topk, "best_cut", lambda *_: cut)
+    run_case(case, GPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("levels", [8, 1e6])
+@pytest.mark.parametrize(
+    ("rows", "columns", "k"),
+    [(3000, 15001, 512), (4, 2**18, 1024), (70000, 40, 7), (20, 2**20 + 3, 2048), (300, 70001, 1)],
+)
+def test_topk_at_size_with_and_without_many_ties(rows, columns, k, levels, dtype):
     torch.manual_seed(0)
-    logits = (torch.randn(rows, columns, device=GPU) * 8).round()
+    logits = (torch.randn(rows, columns, device=GPU) * levels).round().to(dtype)
     ends = torch.randint(columns + 1, (rows,), device=GPU).int()
     ours, expected = (learned_topk(logits, k, row_ends=ends, backend=name) for name in (None, "reference"))
     assert torch.equal(ours, expected)
+    assert torch.equal(learned_topk(logits, k, row_ends=ends, ordered=False).sort().values, expected.sort().values)
+
+
+@pytest.mark.parametrize("heads", [32, 64])
+def test_logits_of_one_long_request_among_short_ones(heads):
+    workload = _Logits(64, 1, 2**17, GPU, heads=heads, others=256)
+    workload.out.fill_(-torch.inf)
+    exact = index_logits(workload.q, workload.keys, workload.weights, row_ends=workload.ends, backend="reference")
+    got, seen = workload.run(), exact.isfinite()
+    assert torch.equal(got.isfinite(), seen)
+    assert (got - exact)[seen].norm() < 1e-3 * exact[seen].norm()
 
 
 @pytest.mark.parametrize("mxfp4", [False, True])

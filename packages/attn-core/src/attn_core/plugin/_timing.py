@@ -11,6 +11,7 @@ Reading = Callable[[], float]
 
 _GRAPH_BELOW = 1e-3  # seconds; a shorter call is replayed from a CUDA graph, so that the host drops out
 _TURN = 4e-3  # seconds of device work in one turn
+_EVICTOR_BYTES = 2**28  # several times any L2
 _HOST_CALLS = 200  # few enough that the launch queue never fills
 
 
@@ -25,6 +26,14 @@ def _device_turn(work: Work, calls: int) -> Reading:
         return float(start.elapsed_time(end)) / 1e3 / calls
 
     return read
+
+
+def _cold_timer(work: Work, evictor: torch.Tensor) -> Callable[[], Reading]:
+    def take_turn() -> Reading:
+        evictor.zero_()
+        return _device_turn(work, 1)
+
+    return take_turn
 
 
 def _repeated(work: Work, calls: int) -> Work:
@@ -62,13 +71,21 @@ def _host_timer(work: Work, device: torch.device) -> Callable[[], Reading]:
 
 
 def median_seconds(
-    contenders: Mapping[str, Work], device: torch.device, rounds: int, *, host_time: bool = False, replays: bool = True
+    contenders: Mapping[str, Work],
+    device: torch.device,
+    rounds: int,
+    *,
+    host_time: bool = False,
+    replays: bool = True,
+    flushes: bool = False,
 ) -> dict[str, float]:
     """Each contender's time a call. All must have run once already. One more round comes first and is dropped."""
-    on_device = device.type == "cuda" and not host_time
-    timers = {
-        name: _device_timer(work, replays) if on_device else _host_timer(work, device)
-        for name, work in contenders.items()
-    }
+    if device.type != "cuda" or host_time:
+        timers = {name: _host_timer(work, device) for name, work in contenders.items()}
+    elif flushes:
+        evictor = torch.empty(_EVICTOR_BYTES, dtype=torch.uint8, device=device)
+        timers = {name: _cold_timer(work, evictor) for name, work in contenders.items()}
+    else:
+        timers = {name: _device_timer(work, replays) for name, work in contenders.items()}
     readings = [{name: take_turn() for name, take_turn in timers.items()} for _ in range(rounds + 1)][1:]
     return {name: statistics.median(each[name]() for each in readings) for name in contenders}

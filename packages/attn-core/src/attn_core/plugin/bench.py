@@ -31,6 +31,8 @@ class Race:
     """Time how long a call keeps the host busy, not the device."""
     replays: bool = True
     """A short call may be replayed from a CUDA graph. A backward whose forward ran outside the graph cannot."""
+    flushes: bool = False
+    """A turn is one call, after L2 has been flushed."""
     memory_unit: int = 0
     """If set, each contender's peak extra GPU memory is reported, in multiples of so many bytes."""
     most_rounds: int | None = None
@@ -105,7 +107,12 @@ def run_race(race: Race, device: torch.device, rounds: int) -> Row:
     entries = [_checked(race, name, device) for name in race.contenders]
     right = {entry.name: race.contenders[entry.name] for entry in entries if not entry.failure}
     seconds = median_seconds(
-        right, device, min(rounds, race.most_rounds or rounds), host_time=race.host_time, replays=race.replays
+        right,
+        device,
+        min(rounds, race.most_rounds or rounds),
+        host_time=race.host_time,
+        replays=race.replays,
+        flushes=race.flushes,
     )
     ours = seconds.get(entries[0].name)
     for entry in entries:

@@ -1,4 +1,4 @@
-"""A CSA layer from FlashMLA, DeepGEMM, `torch.topk` and compiled PyTorch, on our workload's weights and caches.
+"""A CSA layer from FlashMLA, DeepGEMM, SGLang's top-k and compiled PyTorch, on our workload's weights and caches.
 
 It takes one prefill from position 0, or a decode step. Whatever all layers of a step share is made beforehand.
 """
@@ -12,7 +12,7 @@ from attn_core.plugin import caches
 from attn_sparse_mla_v4 import _cache, _codecs
 from attn_sparse_mla_v4._bench import layer_workload, peers
 from attn_sparse_mla_v4._layer.config import CSA
-from attn_sparse_mla_v4._layer.projections import linear_in_fp32
+from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
 from attn_sparse_mla_v4._ops.transform import transformed
 
 Operand = tuple[Tensor, Tensor]
@@ -70,14 +70,10 @@ def _index_queries(q: Tensor, weights: Tensor, positions: Tensor, cos_sin: Tenso
     return codes, weights.float() * (q.shape[1] * q.shape[2]) ** -0.5 * caches.scale_of(exponents[..., 0])
 
 
-def _slots(chosen: Tensor, table: Tensor) -> Tensor:
-    return (table.gather(1, chosen // _PAGE) * _PAGE + chosen % _PAGE).int()
-
-
 def _combined(chosen: Tensor, counts: Tensor, positions: Tensor, entries: int, window: int) -> tuple[Tensor, Tensor]:
-    """The window comes first. `torch.topk` has sorted a short row's valid entries to the front."""
+    """The window comes first. A short row's selection ends in -1."""
     seen = positions[:, None] - torch.arange(window, device=chosen.device)
-    indices = torch.cat([(entries + seen).where(seen >= 0, -1), chosen.where(chosen < counts[:, None], -1)], dim=1)
+    indices = torch.cat([(entries + seen).where(seen >= 0, -1), chosen], dim=1)
     return indices.int(), window + counts.clamp(max=chosen.shape[1])
 
 
@@ -93,8 +89,8 @@ def _where(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Assembled:
-    def __init__(self, workload: layer_workload.LayerWorkload, flash_mla: Any, deep_gemm: Any) -> None:
-        self._workload, self._flash_mla, self._deep_gemm = workload, flash_mla, deep_gemm
+    def __init__(self, workload: layer_workload.LayerWorkload, flash_mla: Any, deep_gemm: Any, sglang: Any) -> None:
+        self._workload, self._flash_mla, self._deep_gemm, self._sglang = workload, flash_mla, deep_gemm, sglang
         self._plan, self._weights, memory = (
             workload.state._current().plan,
             workload.layer._weights(),
@@ -107,7 +103,6 @@ class Assembled:
             _write,
             _compress,
             _index_queries,
-            _slots,
             _combined,
             peers.prepared,
             _output,
@@ -132,7 +127,7 @@ class Assembled:
             self._schedule = deep_gemm.get_paged_mqa_logits_metadata(
                 self._counts[:, None].clone(), _PAGE, deep_gemm.get_num_sms()
             )
-            self._unseen = torch.arange(self._table.shape[1] * _PAGE, device=closing.device) >= self._counts[:, None]
+            self._topk_plan = sglang.plan_topk_v2(self._counts)
             self._metadata, _ = flash_mla.get_mla_metadata()
 
     def _gemm(self, x: Operand, name: str) -> Tensor:
@@ -182,12 +177,11 @@ class Assembled:
             self._counts[:, None],
             self._table,
             self._schedule,
-            self._unseen.shape[1],
+            self._table.shape[1] * _PAGE,
             clean_logits=False,
         )
-        chosen = (
-            logits.masked_fill_(self._unseen, -torch.inf).topk(self._workload.config.index_topk, sorted=False).indices
-        )
+        chosen, slots = self._counts.new_empty(2, len(q), self._workload.config.index_topk)
+        self._sglang.topk_transform_paged_v2(logits, self._counts, self._table, slots, _PAGE, self._topk_plan, chosen)
         out, _ = self._flash_mla.flash_mla_with_kvcache(
             q[:, None],
             self._layer.window.cache,
@@ -199,7 +193,7 @@ class Assembled:
             indices=self._plan.window_slots[:, None],
             attn_sink=self._weights.sink,
             extra_k_cache=main,
-            extra_indices_in_kvcache=self._compiled[_slots](chosen, self._table)[:, None],
+            extra_indices_in_kvcache=slots[:, None],
         )
         return out[:, 0], chosen
 
@@ -211,11 +205,9 @@ class Assembled:
             for part in _codecs.BY_ROW_BYTES[index.shape[3]].layout.parts(index[:, :, 0])
         )
         keys = codes.view(torch.float8_e4m3fn), scales.view(torch.float32)[:, 0]
-        chosen = (
-            self._deep_gemm.fp8_mqa_logits(index_q, keys, weights, self._zeros, self._counts)
-            .topk(config.index_topk)
-            .indices
-        )
+        logits = self._deep_gemm.fp8_mqa_logits(index_q, keys, weights, self._zeros, self._counts, clean_logits=False)
+        chosen = self._counts.new_empty(len(q), config.index_topk)
+        self._sglang.topk_transform_ragged_v2(logits, self._counts, out_offsets=self._zeros, out_indices=chosen)
         rows = torch.cat(
             [
                 run[_cache.read_cache](main, self._entry_slots),

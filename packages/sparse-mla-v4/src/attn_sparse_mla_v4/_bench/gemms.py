@@ -15,7 +15,7 @@ from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._bench import assembled, layer_workload, peers, workloads
 from attn_sparse_mla_v4._codecs import to_mxfp4
 from attn_sparse_mla_v4._layer.config import CSA
-from attn_sparse_mla_v4._layer.projections import linear_in_fp32
+from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
 from attn_sparse_mla_v4._ops.quantized import by_block
 
 # The rows and columns of each weight.
@@ -119,9 +119,9 @@ class Stems:
 
 
 class WqbReady:
-    """wq_b and then attention; or both at once, after all SMs have made the first half of the queries."""
+    """wq_b and then attention; or both at once, after all SMs have made three quarters of the queries."""
 
-    def __init__(self, form: str, tokens: int, device: torch.device, *, steady: float | None = None) -> None:
+    def __init__(self, form: str, tokens: int, device: torch.device) -> None:
         self._attention = workloads.Workload(
             workloads.Shape(heads=128, topk=1152, keys=16384, tokens=tokens, fused=True), device
         )
@@ -135,9 +135,9 @@ class WqbReady:
         else:
             self._weight = v4.quantize(weight) if form == "by_row" else by_block(weight)
         self._sms = schedule.multiprocessors(device)
-        self._head = tokens // 2 // _ROWS_PER_FLAG * _ROWS_PER_FLAG
+        self._head = tokens * 3 // 4 // _ROWS_PER_FLAG * _ROWS_PER_FLAG
         # With this share of the SMs, the GEMM ends just before attention does.
-        self._steady = round(self._sms * (steady or (0.17 if form == "by_block" else 0.21)))
+        self._steady = round(self._sms * (0.1 if form == "by_block" else 0.12))
         self._flags, status = torch.zeros(
             -(-tokens // _ROWS_PER_FLAG) + 1, dtype=torch.int32, device=device
         ).tensor_split([-1])
@@ -172,34 +172,42 @@ class WqbReady:
         return out
 
 
-def _stems(name: str, device: torch.device) -> Pair:
-    stems = Stems(layer_workload.LayerWorkload(v4.V4Config.pro(), [(0, _TOKENS)], device))
+def _stems(name: str, tokens: int, device: torch.device) -> Pair:
+    stems = Stems(layer_workload.LayerWorkload(v4.V4Config.pro(), [(3, tokens)], device))
     if name == "frontend":
         return lambda: stems.frontend()[2], lambda: stems.unfused_frontend()[2]
     return lambda: stems.root()[2], lambda: stems.unfused_root()[2]
 
 
-def _wq_b_ready(form: str, device: torch.device) -> Pair:
-    workload = WqbReady(form, _TOKENS, device)
+def _wq_b_ready(form: str, tokens: int, device: torch.device) -> Pair:
+    workload = WqbReady(form, tokens, device)
     return workload.overlapped, workload.in_turn
 
 
-def _fusion_race(label: str, prepare: Callable[[torch.device], Pair], device: torch.device) -> Race:
-    fused, unfused = prepare(device)
+def _fusion_race(label: str, prepare: Callable[[int, torch.device], Pair], tokens: int, device: torch.device) -> Race:
+    fused, unfused = prepare(tokens, device)
     with use_backend("reference"):
         exact = unfused()[::61].clone()
     unfused()  # loading a kernel can wait for the device, and so must not happen while attention waits for it
+    contenders, is_long = {"fused": fused, "unfused": unfused}, tokens == _TOKENS
     return Race(
-        label=f"{label}, {_TOKENS} tokens",
-        contenders={"fused": layer_workload.captured(fused), "unfused": layer_workload.captured(unfused)},
-        replays=False,
+        label=f"{label}, {tokens} tokens",
+        contenders={name: layer_workload.captured(run) if is_long else run for name, run in contenders.items()},
+        replays=not is_long,
         error=lambda _, result: bench.relative_error(result[::61], exact),
     )
 
 
 def fusions(device: torch.device) -> Suite:
     shapes = [
-        *((name, partial(_stems, name)) for name in ("frontend", "ROOT")),
-        *((f"WqB-ready, weight {form}", partial(_wq_b_ready, form)) for form in ("mxfp4", "by_row", "by_block")),
+        *(
+            (name, partial(_stems, name), tokens)
+            for name in ("frontend", "ROOT")
+            for tokens in (1, 16, 64, 128, _TOKENS)
+        ),
+        *(
+            (f"WqB-ready, weight {form}", partial(_wq_b_ready, form), _TOKENS)
+            for form in ("mxfp4", "by_row", "by_block")
+        ),
     ]
     return Suite.of(_fusion_race, shapes, device)

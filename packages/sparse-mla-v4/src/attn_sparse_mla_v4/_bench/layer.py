@@ -11,7 +11,8 @@ from attn_sparse_mla_v4._bench import assembled, peers
 from attn_sparse_mla_v4._bench.layer_workload import ERROR_LIMIT, LayerWorkload, captured
 
 # A quarter of the decoding sequences complete an entry.
-STEPS = {"prefill 8192": [(0, 8192)], "decode 64 at 64K": [(2**16 - 1 - number, 1) for number in range(64)]}
+_DECODES = {f"decode {count} at 64K": [(2**16 - 1 - number, 1) for number in range(count)] for count in (1, 8, 64)}
+STEPS = {"prefill 8192": [(0, 8192)], **_DECODES}
 
 
 def race(label: str, workload: LayerWorkload, libraries: list[Any], *, in_a_graph: bool = False) -> Race:
@@ -27,12 +28,31 @@ def race(label: str, workload: LayerWorkload, libraries: list[Any], *, in_a_grap
 
 
 def layer(device: torch.device) -> Suite:
-    libraries, notes = zip(peers.find("flash_mla", "FlashMLA"), peers.find("deep_gemm", "DeepGEMM"), strict=True)
+    found = peers.find("flash_mla", "FlashMLA"), peers.find("deep_gemm", "DeepGEMM"), peers.sglang_topk()
+    libraries, notes = zip(*found, strict=True)
 
     def of_step(label: str, device: torch.device) -> Race:
         return race(label, LayerWorkload(V4Config.pro(), STEPS[label], device), list(libraries), in_a_graph=True)
 
     return Suite.of(of_step, [(label,) for label in STEPS], device, *notes)
+
+
+def _eager_race(label: str, is_host: bool, device: torch.device) -> Race:
+    workload = LayerWorkload(V4Config.pro(), STEPS[label], device)
+    graph = captured(workload.run)
+    workload.run()  # the layer captures its own graph
+    return Race(
+        label=f"{label}, {'host' if is_host else 'device'}",
+        contenders={"called": workload.run, "in the caller's graph": graph},
+        error=lambda _, result: workload.error(result, workload.selection()),
+        error_limit=ERROR_LIMIT,
+        host_time=is_host,
+        replays=False,
+        most_rounds=5,
+    )
+
+
+eager = functools.partial(Suite.of, _eager_race, [("decode 8 at 64K", is_host) for is_host in (False, True)])
 
 
 def stage_races(label: str, workload: LayerWorkload) -> list[Race]:
@@ -45,7 +65,7 @@ def stage_races(label: str, workload: LayerWorkload) -> list[Race]:
 
 
 def stages(device: torch.device) -> Suite:
-    workloads = {label: LayerWorkload(V4Config.pro(), chunks, device) for label, chunks in STEPS.items()}
+    workloads = {x: LayerWorkload(V4Config.pro(), STEPS[x], device) for x in ("prefill 8192", "decode 64 at 64K")}
     races = [each for item in workloads.items() for each in stage_races(*item)]
     note = "Each stage is repeated by itself, so what fits into L2 stays there."
     return Suite(races=[functools.partial(lambda race: race, each) for each in races], notes=[note])

@@ -1,6 +1,7 @@
 """Other libraries, and FlashMLA on our workloads."""
 
 import importlib
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -63,12 +64,32 @@ def find(module: str, name: str) -> tuple[Any, str]:
         library = importlib.import_module(module)
     except Exception as error:
         return None, f"Install {name} to compare with it ({type(error).__name__}: {error})."
-    return library, f"The peer is {name} {getattr(library, '__version__', 'of an unknown version')}."
+    version = getattr(sys.modules[module.partition(".")[0]], "__version__", "of an unknown version")
+    return library, f"The peer is {name} {version}."
 
 
 def flash_mla() -> tuple[dict[str, Peer], str]:
     library, note = find("flash_mla", "FlashMLA")
     return {"flashmla": lambda workload: prepare(library, workload)} if library else {}, note
+
+
+def sglang_topk() -> tuple[Any, str]:
+    return find("sglang.kernels.ops.attention.dsv4.topk", "SGLang")
+
+
+def planned_topk(library: Any, ends: Tensor, k: int, *, is_decode: bool) -> Callable[[Tensor], Tensor]:
+    """SGLang's exact top-k, in the form that it uses for that kind of step. Its plan is made outside the timing."""
+    plan, zeros = library.plan_topk_v2(ends), torch.zeros_like(ends)
+
+    def select(logits: Tensor) -> Tensor:
+        out = ends.new_empty(len(ends), k)
+        if is_decode:
+            library.topk_transform_paged_v2(logits, ends, None, out, 1, plan)
+        else:
+            library.topk_transform_ragged_v2(logits, ends, out_offsets=zeros, out_indices=out)
+        return out
+
+    return select
 
 
 def beside_deep_gemm(

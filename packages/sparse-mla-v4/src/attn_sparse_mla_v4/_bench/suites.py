@@ -33,6 +33,7 @@ def _race(shape: Shape, device: torch.device, rivals: Mapping[str, peers.Peer]) 
         contenders={**ours, **{name: prepare(workload) for name, prepare in rivals.items()}},
         error=lambda _, result: workload.error(result),
         flops=shape.flops,
+        flushes=not shape.requests,
     )
 
 
