@@ -37,7 +37,7 @@ def test_topk_with_any_cut(case, cut, monkeypatch):
 @pytest.mark.parametrize("levels", [8, 1e6])
 @pytest.mark.parametrize(
     ("rows", "columns", "k"),
-    [(3000, 15001, 512), (4, 2**18, 1024), (70000, 40, 7), (20, 2**20 + 3, 2048), (300, 70001, 1)],
+    [(3000, 15001, 512), (4, 2**18, 1024), (70000, 40, 7), (20, 2**20 + 3, 2048), (2, 2**26, 1)],
 )
 def test_topk_at_size_with_and_without_many_ties(rows, columns, k, levels, dtype):
     torch.manual_seed(0)

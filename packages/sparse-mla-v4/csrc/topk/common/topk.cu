@@ -22,7 +22,7 @@ template <int kThreads>
 constexpr bool kIsShareable = __CUDA_ARCH_LIST__ >= 900 && kThreads == 512;  // a row, among a cluster
 constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
 
-// The list's room lies at least five standard deviations above the size that the sample aims at.
+// The list's room lies several standard deviations above the size that the sample aims at.
 __host__ __device__ constexpr uint32_t capacity(uint32_t k) { return 3 * k + 3072; }
 
 // After it comes the list, and then the k chosen positions. An entry of the list is at first a position and the word
@@ -134,7 +134,8 @@ class Filter {
       samples[i] = fmaxf(samples[i], fmaxf(Row<T>::largest(drawn[i][0]), Row<T>::largest(drawn[i][1])));
     }
 
-    const float misses = __powf(1 - __fdividef(k, row_.length), vectors * kWidth), expected = kSamples * (1 - misses);
+    const float misses = __powf(1 - __fdividef(k, row_.length), vectors * kWidth);
+    const float expected = fmaxf(kSamples * (1 - misses), 0.25f);
     const uint32_t rank = expected + 4 * expected * rsqrtf(expected) + 4;
     if (rank > kSamples) return -kInfinity;
     const auto for_each = [&](auto visit) {
@@ -320,11 +321,11 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads) learned_topk(const 
   }
 }
 
-// Up to `wanted`. Not every GPU, or part of one, takes more than 8.
+// Up to `wanted`. More than 8 have been tried on Hopper alone, and not every part of one takes them.
 template <auto kKernel, int kThreads, int kBytes>
 int largest_cluster(int wanted) {
   if (!kIsShareable<kThreads>) return 1;
-  if (wanted <= 8) return wanted;
+  if (wanted <= 8 || __CUDA_ARCH_LIST__ != 900) return std::min(wanted, 8);
   const cudaLaunchConfig_t config{unsigned(wanted), kThreads, kBytes};
   check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
         "raising the shared-memory limit");
