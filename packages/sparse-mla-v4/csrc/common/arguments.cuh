@@ -46,16 +46,18 @@ struct Array {
   __device__ T* at(int64_t row, int group = 0) const { return data + row * row_stride + group * group_stride; }
 };
 
-// A contiguous list of int32 or int64. An absent one counts from 0.
+// A contiguous list of int32 or int64.
 class Integers {
  public:
   explicit Integers(const OptionalTensor& x)
       : data_(data<void>(x)), is_wide_(x.has_value() && x.value().dtype().bits == 64) {}
 
   __device__ int64_t operator[](int64_t i) const {
-    if (!data_) return i;
     return is_wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int*>(data_)[i];
   }
+
+  // For an optional list, which counts from 0 if it is absent.
+  __device__ int64_t or_count(int64_t i) const { return data_ ? (*this)[i] : i; }
 
  private:
   const void* data_;

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) v4_insert_rows(const __grid_constant
 
   // Lanes beyond the last row repeat it without a slot, because the whole warp takes part in the shuffles.
   const int64_t number = thread_number() / kLanes, row = min(number, p.count - 1);
-  const Place place = p.cache.at(number == row ? p.slots[row] : -1);
+  const Place place = p.cache.at(number == row ? p.slots.or_count(row) : -1);
   if (!__any_sync(kWholeWarp, place.data != nullptr)) return;
 
   // Load, apply the norm and the rotations, then quantise into the slot.

@@ -18,7 +18,7 @@ struct SlotParams {
 __global__ void __launch_bounds__(kThreads) v4_entry_slots(const __grid_constant__ SlotParams p) {
   constexpr int kAtOnce = 4;
   take_turn();
-  const int64_t sequence = p.sequences[blockIdx.x];
+  const int64_t sequence = p.sequences.or_count(blockIdx.x);
   for (int first = threadIdx.x; first < p.width; first += kAtOnce * kThreads) {
     // Look up four entries before storing any, so that the loads overlap.
     int slots[kAtOnce];

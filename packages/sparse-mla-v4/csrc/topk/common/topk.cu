@@ -20,6 +20,7 @@ constexpr uint32_t kMostInDoubt = 64;  // so many are settled by comparing all p
 constexpr uint32_t kMostKept = 2048;
 template <int kThreads>
 constexpr bool kIsShareable = __CUDA_ARCH_LIST__ >= 900 && kThreads == 512;  // a row, among a cluster
+constexpr int kResidentThreads = __CUDA_ARCH_LIST__ <= 900 ? 1024 : 768;     // later GPUs need more than 64 registers
 constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
 
 // The list's room lies several standard deviations above the size that the sample aims at.
@@ -253,7 +254,8 @@ __device__ void choose(Memory& shared, ForEach for_each, uint32_t k, uint32_t* c
 }
 
 template <class T, int kThreads>
-__global__ void __launch_bounds__(kThreads, 1024 / kThreads) learned_topk(const __grid_constant__ Params<T> p) {
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
+    learned_topk(const __grid_constant__ Params<T> p) {
   extern __shared__ __align__(16) uint8_t memory[];
   auto& shared = *reinterpret_cast<Memory*>(memory);
   const uint32_t number = blockIdx.x >> p.log2_ctas, rank = blockIdx.x - (number << p.log2_ctas), room = capacity(p.k);
@@ -279,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads) learned_topk(const 
   if (rank) return;
 
   const auto store = [&](uint32_t place, int position) {
-    p.out.at(number)[place] = p.table.pages.data ? p.table.slot(p.sequences[number], position) : position;
+    p.out.at(number)[place] = p.table.pages.data ? p.table.slot(p.sequences.or_count(number), position) : position;
   };
   uint32_t* chosen = reinterpret_cast<uint32_t*>(shared.list() + room);
   if (length <= p.k) {
