@@ -99,15 +99,18 @@ def masks_page():
 
 def transformers_page():
     from transformers import LlamaConfig, LlamaForCausalLM
-    from v4_models import small_model
+    from v4_models import small_dsa_model, small_model
 
     sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
     (stock := LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))).save_pretrained("llama")
     model, ids = small_model(), torch.arange(3, 23)[None]
     inputs = {"input_ids": ids, "max_new_tokens": 4, "pad_token_id": 0}
-    expected = model.generate(**inputs)
-    x = yield {"model": model, "inputs": inputs, "name": "llama"}
-    yield torch.equal(model.generate(**inputs), expected) and is_close(x.llama(ids).logits, stock(ids).logits)
+    models = {"model": model, "glm": small_dsa_model("glm_moe_dsa")}
+    expected = [each.generate(**inputs).tolist() for each in models.values()]
+    x = yield {**models, "inputs": inputs, "name": "llama"}
+    yield [each.generate(**inputs).tolist() for each in models.values()] == expected and is_close(
+        x.llama(ids).logits, stock(ids).logits
+    )
 
 
 def diffusers_page():

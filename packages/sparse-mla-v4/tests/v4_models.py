@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import torch
-from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV4Config, DeepseekV4ForCausalLM
 
-from attn_sparse_mla_v4.integrations.transformers import _config
+from attn_sparse_mla_v4.integrations import _v4
 
 REAL_HEADS = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "index_n_heads": 64}
 
@@ -39,16 +39,22 @@ def small_model(**changes):
         "num_experts_per_tok": 2,
         "num_hash_layers": 0,
     }
-    model = DeepseekV4ForCausalLM(DeepseekV4Config(**{**sizes, "rope_parameters": yarn, **changes})).eval()
+    return _drawn(DeepseekV4ForCausalLM(DeepseekV4Config(**{**sizes, "rope_parameters": yarn, **changes})))
+
+
+def _drawn(model):
     for name, parameter in model.named_parameters():
         if "self_attn" in name:
             noise = torch.randn_like(parameter)
-            parameter.data = noise / parameter.shape[1] ** 0.5 if "proj" in name else 1 + noise / 2
-    return model
+            is_matrix = parameter.ndim > 1 and "position_bias" not in name
+            parameter.data = (
+                noise / parameter.shape[1] ** 0.5 if is_matrix else (not name.endswith(".bias")) + noise / 2
+            )
+    return model.eval()
 
 
 def config_of(model):
-    return replace(_config(model.model.layers[0].self_attn), ratios=(0, 4, 128))
+    return replace(_v4.config_of(model.model.layers[0].self_attn), ratios=(0, 4, 128))
 
 
 def checkpoint_of(model):
@@ -74,3 +80,30 @@ def checkpoint_of(model):
     for old, new in renames.items():
         tensors = {name.replace(old, new): x for name, x in tensors.items()}
     return tensors
+
+
+REAL_LATENTS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+
+
+def small_dsa_model(family, **changes):
+    """`family` is "deepseek_v32" or "glm_moe_dsa". The second shares its first layer's selection."""
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": 64,
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 24,
+        "index_n_heads": 32,
+        "index_head_dim": 16,
+        "index_topk": 12,
+        "mlp_layer_types": ["dense"] * 3,
+        **({"indexer_types": ["full", "shared", "full"]} if family == "glm_moe_dsa" else {}),
+    }
+    return _drawn(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes)))

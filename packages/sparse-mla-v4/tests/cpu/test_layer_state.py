@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from attn_sparse_mla_v4 import Rope, V4Config, V4State
 from attn_sparse_mla_v4._layer.snapshot import load_sequence, restore, save_sequence, snapshot
 from attn_sparse_mla_v4._layer.steps import Step
-from attn_sparse_mla_v4.integrations.transformers import _weights
+from attn_sparse_mla_v4.integrations._v4 import _weights
 
 pytest.importorskip("transformers")
 from v4_models import REAL_HEADS, config_of, small_model

@@ -1,9 +1,10 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
-from attn_sparse_mla_v4.integrations import transformers as integration
+from attn_sparse_mla_v4.integrations import _v4, _v4_cache, _v4_inputs
 from attn_sparse_mla_v4.integrations.transformers import enable_v4
 
 transformers = pytest.importorskip("transformers")
@@ -25,7 +26,7 @@ def prompts(tokens, *padding):
     "changes", [{}, REAL_HEADS, {"compress_ratios": [0, 0, 0]}, {"rope_parameters": None}], ids=str
 )
 def test_logits_match_the_stock_model(changes, monkeypatch):
-    monkeypatch.setattr(integration, "_CHUNK", 200)
+    monkeypatch.setattr(_v4_cache, "CHUNK", 200)
     (stock, ours), inputs = stock_and_ours(**changes), prompts(301, 0, 5, 299)
     inputs["attention_mask"][0, -9:] = 0
     is_real = inputs["attention_mask"].bool()
@@ -57,9 +58,84 @@ def test_quantised_attention_is_close_where_everything_is_selected():
     assert 1e-3 < (got - expected).norm() / expected.norm() < 0.05
 
 
-def test_beam_search_is_refused():
-    with pytest.raises(ValueError, match="enable_v4 takes num_beams=1"):
-        stock_and_ours()[1].generate(**prompts(9, 0), num_beams=3, max_new_tokens=5, pad_token_id=0)
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}], ids=str)
+def test_beam_search_across_the_end_of_a_page(options):
+    (stock, ours), inputs = stock_and_ours(), prompts(250, 0, 31)
+    inputs |= {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 14, "min_new_tokens": 14, "pad_token_id": 0}
+    inputs |= {"return_dict_in_generate": True, "output_scores": True}
+    got, expected = ours.generate(**inputs, **options), stock.generate(**inputs)
+    assert torch.equal(got.sequences, expected.sequences)
+    assert expected.beam_indices.diff().count_nonzero() > 6
+    torch.testing.assert_close(got.sequences_scores, expected.sequences_scores, rtol=0, atol=1e-4)
+
+
+@torch.no_grad()
+def test_rows_that_are_repeated_and_dropped():
+    (stock, ours), ids = stock_and_ours(), prompts(60, 0, 0, 0, 0)["input_ids"]
+    ids[:, :41] = ids[[0, 0, 1, 1], :41]
+    expected, cache = stock(ids).logits, ours(ids[::2, :41], use_cache=True).cache
+    cache.batch_repeat_interleave(2)
+    torch.testing.assert_close(ours(ids[:, 41:50], cache=cache).logits, expected[:, 41:50], rtol=0, atol=1e-4)
+    cache.batch_select_indices(kept := torch.tensor([3, 1]))
+    torch.testing.assert_close(ours(ids[kept, 50:], cache=cache).logits, expected[kept, 50:], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("helper", ["model", "lookup"])
+def test_assisted_decoding_gives_the_greedy_tokens_beyond_the_first_allocation(helper):
+    (stock, ours), inputs = stock_and_ours(), prompts(200, 0)
+    inputs |= {"max_new_tokens": 70, "min_new_tokens": 70, "pad_token_id": 0}
+    inputs |= {"return_dict_in_generate": True, "output_logits": True}
+    assistant = stock_and_ours(index_topk=3)[1]
+    assistant.generation_config.update(num_assistant_tokens=7, assistant_confidence_threshold=0)
+    options = {"assistant_model": assistant} if helper == "model" else {"prompt_lookup_num_tokens": 9}
+    with mock.patch.object(_v4_cache, "_cropped", wraps=_v4_cache._cropped) as cropped:
+        got, expected = ours.generate(**inputs, **options), stock.generate(**inputs)
+    assert cropped.call_count > 9
+    assert torch.equal(got.sequences, expected.sequences)
+    torch.testing.assert_close(got.logits, expected.logits, rtol=0, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_crop_reaches_back_across_a_new_allocation_but_no_further_than_it_can():
+    (stock, ours), ids = stock_and_ours(), prompts(330, 0)["input_ids"]
+    expected, cache = stock(ids).logits, ours(ids[:, :200], use_cache=True).cache
+    cache.activate_past_recording()
+    for first in (200, 230, 250):
+        ours(ids[:, first : first + (30 if first == 200 else 20)], cache=cache)
+    cache.crop(-60)
+    torch.testing.assert_close(ours(ids[:, 210:270], cache=cache).logits, expected[:, 210:270], rtol=0, atol=1e-4)
+    ours(ids[:, 270:], cache=cache)
+    cache.crop(-65)
+    with pytest.raises(ValueError, match="cropped from 330 tokens to 265; enable_v4 can forget up to 64"):
+        ours(ids[:, 265:266], cache=cache)
+
+
+@torch.no_grad()
+def test_batched_turns_of_unequal_length_give_each_row_what_it_gets_alone():
+    (stock, ours), turns = stock_and_ours(), [prompts(140, 0, 77), prompts(30, 21, 0), prompts(9, 9, 2)]
+    cache, mask, logits = None, torch.zeros(2, 0, dtype=torch.long), []
+    for turn in turns:
+        mask = torch.cat([mask, turn["attention_mask"]], dim=1)
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -turn["input_ids"].shape[1] :]
+        result = ours(turn["input_ids"], attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
+        cache = result.cache
+        logits.append(result.logits)
+    ids = torch.cat([turn["input_ids"] for turn in turns], dim=1)
+    for row, is_real in enumerate(mask.bool()):
+        alone = stock(ids[row, is_real][None]).logits[0]
+        torch.testing.assert_close(torch.cat(logits, dim=1)[row, is_real], alone, rtol=0, atol=1e-4)
+
+
+@torch.no_grad()
+def test_only_the_first_layer_reads_the_masks_and_it_does_so_in_every_call():
+    ours, ids = stock_and_ours()[1], prompts(12, 0)["input_ids"]
+    given = {"sliding_attention": additive(WINDOW), "compression": COUNTS}
+    with mock.patch.object(_v4_inputs, "real_tokens", wraps=_v4_inputs.real_tokens) as read:
+        ours(ids, attention_mask=given)
+    assert read.call_count == 1
+    given["sliding_attention"].zero_()
+    with pytest.raises(ValueError, match="enable_v4 takes only padding"):
+        ours(ids, attention_mask=given)
 
 
 def test_a_cache_of_the_stock_model_is_refused():
@@ -71,11 +147,11 @@ def test_a_cache_of_the_stock_model_is_refused():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"attention_mask": torch.tensor([[1, 0, 1]])}, "attention_mask has padding between the tokens of row 0"),
+        ({"attention_mask": torch.tensor([[1, 0, 1]]), "position_ids": torch.arange(3)[None]}, "has 2 at token 2"),
         ({"position_ids": torch.tensor([[0, 1, 5]])}, "position_ids has 5 at token 2 of row 0; it takes 2"),
     ],
 )
-def test_tokens_that_are_not_one_run_are_refused(changes, message):
+def test_positions_that_do_not_count_the_tokens_are_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         stock_and_ours()[1](**{**prompts(3, 0), **changes})
 
@@ -177,5 +253,5 @@ def test_under_autocast_it_is_as_close_as_the_stock_model():
 @torch.no_grad()
 def test_the_compressors_projections_are_not_rounded():
     module, x = small_model().bfloat16().model.layers[1].self_attn, torch.randn(9, 64).bfloat16()
-    values, *_ = integration._weights(module, 4, "cpu").dense(x)
+    values, *_ = _v4._weights(module, 4, "cpu").dense(x)
     torch.testing.assert_close(values, x.float() @ module.compressor.kv_proj.weight.float().T)

@@ -1,8 +1,10 @@
-"""The layer and `enable_v4` on the tuned kernels."""
+"""The layer and `enable_v4` and `enable_dsa` on the tuned kernels."""
 
 import copy
+import warnings
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from attn_sparse_mla_v4 import V4Attention, V4Config, V4State, load_sequence, sa
 from attn_sparse_mla_v4._bench.layer_workload import ERROR_LIMIT, LayerWorkload, _Recorder
 from attn_sparse_mla_v4._layer import replays, steps
 from attn_sparse_mla_v4._layer.checkpoint import random_checkpoint
-from attn_sparse_mla_v4.integrations.transformers import enable_v4
+from attn_sparse_mla_v4.integrations.transformers import enable_dsa, enable_v4
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 GPU = torch.device("cuda", 0)
@@ -255,3 +257,54 @@ def test_enable_v4_in_bf16_at_the_real_head_sizes(quantize):
     assert typical(steps, expected[:, -13:-1]) < limit
     assert relative_error(got, expected) < 0.2
     assert (steps.argmax(2) == expected[:, -13:-1].argmax(2)).float().mean() > 0.7
+
+
+def waits_of(function):
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            function()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return [each.filename for each in caught if "synchronizing" in str(each.message)]
+
+
+def test_no_step_waits_for_the_device(model):
+    state = model.state()
+    assert waits_of(lambda: model.text[0, 0].item())
+    for chunks in ({0: 700, 1: 255}, {1: 1, 0: 3}, {1: 1, 0: 3}, {1: 1, 0: 3}, {0: 50}):
+        assert not waits_of(partial(model.feed, state, chunks))
+
+
+@torch.no_grad()
+def test_enable_v4_waits_for_the_device_only_in_its_first_layer():
+    pytest.importorskip("transformers")
+    from v4_models import REAL_HEADS, small_model
+
+    counts, ids = [], torch.randint(3, 64, (2, 41), device=GPU)
+    for ratios in ([4], [4, 128, 0, 4]):
+        model = small_model(**REAL_HEADS, compress_ratios=ratios, num_hidden_layers=len(ratios)).to(GPU, torch.bfloat16)
+        enable_v4(model)
+        cache = model(ids[:, :40], use_cache=True).cache
+        counts.append(sum("attn_" in name for name in waits_of(partial(model, ids[:, 40:], cache=cache))))
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize(("family", "heads"), [("deepseek_v32", 64), ("glm_moe_dsa", 32)])
+@torch.no_grad()
+def test_enable_dsa_in_bf16_at_the_real_latent_sizes(family, heads, quantize):
+    pytest.importorskip("transformers")
+    from v4_models import REAL_LATENTS, small_dsa_model
+
+    sizes = {"num_attention_heads": 64, "num_key_value_heads": 64, "index_n_heads": heads, "index_topk": 256}
+    stock = small_dsa_model(family, **REAL_LATENTS, **sizes).to(GPU, torch.bfloat16)
+    exact, ours, ids = copy.deepcopy(stock).float(), copy.deepcopy(stock), torch.randint(3, 64, (2, 700), device=GPU)
+    enable_dsa(ours, quantize=quantize)
+    with _Recorder() as recorder:
+        first = ours(ids[:, :-1], use_cache=True)
+        got = torch.cat([first.logits, ours(ids[:, -1:], cache=first.cache).logits], dim=1)
+    assert served(recorder) == {"sm90_forward", "cuda_topk"} | ({"sm90_logits"} if quantize else set())
+    expected = exact(ids).logits
+    assert relative_error(got, expected) < (0.05 if quantize else 1.5 * relative_error(stock(ids).logits, expected))

@@ -20,6 +20,11 @@ def ring_rows(needed: int, drafts: int) -> int:
     return needed + 2 * drafts
 
 
+def sent(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A host's tensor on the device, for which the host does not wait."""
+    return x.to(device, dtype, non_blocking=True)
+
+
 class Compression(NamedTuple):
     """For the layers of one ratio. Each has an element for each token."""
 
@@ -103,12 +108,13 @@ class Planner:
             slots = self._pages.slots(sequences, positions // ratio, ratio).where(positions % ratio == ratio - 1, -1)
             wide += [in_ring(ring_rows(groups_in_entry(ratio) * ratio, self._drafts)), slots]
             narrow += [(positions + 1) // ratio]
-        longs, ints = self._wide[:, :total].copy_(torch.stack(wide)), self._narrow[:, :total].copy_(torch.stack(narrow))
+        device = self._wide.device
+        longs = self._wide[:, :total].copy_(sent(torch.stack(wide), device))
+        ints = self._narrow[:, :total].copy_(sent(torch.stack(narrow), device))
 
-        device = longs.device
-        key_slots, back = key_slots.to(device, torch.int32), torch.arange(self._window, device=device)
+        key_slots, back = sent(key_slots, device, torch.int32), torch.arange(self._window, device=device)
         window_slots = self._window_slots[:total].copy_(key_slots[(ints[1, :, None] - back).clamp(min=0)])
-        self._tables[: len(chunks)] = self._block_table[chunks[:, 0].to(device)]
+        self._tables[: len(chunks)] = self._block_table[sent(chunks[:, 0], device)]
         may_widen = self._quantize and not is_short and total >= _FEWEST_TO_WIDEN
         return Plan(
             longs[0],
@@ -139,7 +145,10 @@ class Planner:
             if (total := int(counts.sum())) <= _WIDENED_ENTRIES * len(key_rows):
                 slots = self._pages.slots(sequences.repeat_interleave(counts), _ranges(counts * 0, counts), ratio or 1)
                 firsts = (counts.cumsum(0) - counts).repeat_interleave(ends - starts)
-                yield ratio, Widening(slots.to(device), key_slots, firsts.to(device, torch.int32), key_rows + total)
+                yield (
+                    ratio,
+                    Widening(sent(slots, device), key_slots, sent(firsts, device, torch.int32), key_rows + total),
+                )
 
     def _runs(self, spans: Mapping[int, tuple[int, int]], is_short: bool) -> Iterator[Run]:
         chunk = token = 0

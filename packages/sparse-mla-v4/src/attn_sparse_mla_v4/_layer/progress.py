@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from attn_sparse_mla_v4._layer.plan import Plan
+from attn_sparse_mla_v4._layer.plan import Plan, sent
 
 
 class Status(enum.Enum):
@@ -47,7 +47,7 @@ class Progress:
         self._lacking = {layer: sequence for sequence, origin in origins.items() for layer in origin.missed_by}
         self._copies: list[list[torch.Tensor]] = [[] for _ in calls]
         if overwritten := [sequence for sequence in long if origins[sequence].length]:
-            self._overwritten = torch.tensor(overwritten, device=plan.positions.device)
+            self._overwritten = sent(torch.tensor(overwritten, device="cpu"), plan.positions.device)
             self._copies = [[ring[self._overwritten] for ring in call.rings] for call in calls]
         for call in calls:
             call.status = Status.WAITING

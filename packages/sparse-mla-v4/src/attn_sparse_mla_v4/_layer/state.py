@@ -12,7 +12,7 @@ import torch
 from attn_core.plugin import checks
 from attn_sparse_mla_v4._layer.config import CSA, V4Config, check_config, groups_in_entry
 from attn_sparse_mla_v4._layer.pages import PAGE_TOKENS, Pages
-from attn_sparse_mla_v4._layer.plan import Planner, ring_rows
+from attn_sparse_mla_v4._layer.plan import Planner, ring_rows, sent
 from attn_sparse_mla_v4._layer.progress import Call, Origin, Progress
 from attn_sparse_mla_v4._layer.rows import Rows
 
@@ -256,7 +256,8 @@ class V4State:
             for compressed in (each for layer in self._memory.layers for each in layer.compressed):
                 compressed.entries.cache[target] = compressed.entries.cache[source]
         if changed:
-            self._memory.block_table[changed] = self._pages.table[changed].to(self._memory.block_table.device)
+            table, rows = self._memory.block_table, torch.tensor(changed, device="cpu")
+            table[sent(rows, table.device)] = sent(self._pages.table[rows], table.device)
         for sequence, length in lengths.items():
             self._floors[sequence] = max(self._floors[sequence], length - revocable)
 

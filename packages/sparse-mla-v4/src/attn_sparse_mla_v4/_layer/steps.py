@@ -24,10 +24,8 @@ from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 from attn_sparse_mla_v4._ops.indices.api import combine_indices, entry_slots
 from attn_sparse_mla_v4._ops.quantize.api import index_queries
 from attn_sparse_mla_v4._ops.quantized import Quantized
-from attn_sparse_mla_v4._ops.select_entries import select_entries
-from attn_sparse_mla_v4._ops.topk.api import learned_topk
+from attn_sparse_mla_v4._ops.select_entries import select_entries, select_unquantised
 
-_UNQUANTISED_PRODUCTS = 2**24  # of index queries and keys, at once
 # The latent, a function that stores the keys in slots, and projections that end with the indexer's weights.
 Roots = tuple[Any, Callable[[Tensor], None], Sequence[Tensor]]
 
@@ -189,12 +187,10 @@ class Step:
         weights, counts = weights.float() * q[0].numel() ** -0.5, plan.compressions[self._layer.ratio].counts
         for tokens, table in plan.runs:
             chunks = (x[tokens].chunk(len(table)) for x in (q, weights, counts, chosen))
-            for pages, *of_chunk in zip(table, *chunks, strict=True):
-                keys = cache[pages].flatten(0, 2).float()
-                step = max(1, _UNQUANTISED_PRODUCTS // (q.shape[1] * len(keys)))
-                for some_q, some_weights, ends, out in zip(*(x.split(step) for x in of_chunk), strict=True):
-                    logits = ((some_q.float() @ keys.T).relu_() * some_weights[..., None]).sum(1)
-                    learned_topk(logits, out.shape[1], row_ends=ends, out=out)
+            for pages, some_q, some_weights, ends, out in zip(table, *chunks, strict=True):
+                select_unquantised(
+                    some_q, cache[pages].flatten(0, 2), some_weights, out.shape[1], row_ends=ends, out=out
+                )
 
     def _pools(self, selection: Tensor) -> list[KVPool]:
         plan, ratio = self._plan, self._layer.ratio

@@ -1,36 +1,10 @@
-"""Checks that a transformers call asks for what the layer computes: causal attention over one run of tokens a row."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Checks that a transformers call asks for what the layer computes: causal attention over each row's real tokens."""
 
 import torch
 from torch import Tensor
 
 _HIDDEN = -1e4  # a bias at or below this leaves a key no weight
 _CELLS = 2**26  # of a mask, compared at once
-# They tell other parts of the model what to do.
-_NOT_FOR_ATTENTION = frozenset(
-    (
-        "cache_position",
-        "deterministic",
-        "input_ids",
-        "num_items_in_batch",
-        "output_hidden_states",
-        "output_router_logits",
-        "return_dict",
-        "shift_labels",
-        "use_cache",
-    )
-)
-
-
-def check_options(module: Any, options: Mapping[str, object]) -> None:
-    if module.training and (torch.is_grad_enabled() or module.attention_dropout):
-        raise ValueError("the model is in training mode, but enable_v4 has no gradients or dropout; call model.eval()")
-    for name, value in {"output_attentions": module.config.output_attentions, **options}.items():
-        is_idle = value is None or value is (name == "is_causal")
-        if not is_idle and name not in _NOT_FOR_ATTENTION:
-            raise ValueError(f"{name} is {value!r}; enable_v4 does not implement it, and takes only None")
 
 
 def real_tokens(mask: object, rows: int, tokens: int, earlier: Tensor, first_key: int, window: int) -> Tensor:
@@ -80,17 +54,15 @@ def check_compression(counts: object, is_real: Tensor, tokens: int) -> None:
         )
 
 
-def check_positions(position_ids: Tensor, is_real: Tensor, tokens: int, ratio: int) -> None:
+def check_positions(position_ids: Tensor, is_real: Tensor, tokens: int, has_entries: bool) -> None:
     counts = is_real.cumsum(1)
-    if (gaps := (is_real & ((counts > 0) & ~is_real).cumsum(1).bool()).nonzero()).numel():
-        raise ValueError(
-            f"attention_mask has padding between the tokens of row {gaps[0, 0]}; it takes it only at the ends"
-        )
+    has_gap = (is_real & ((counts > 0) & ~is_real).cumsum(1).bool()).any(1, keepdim=True)
     slots, counts, is_real = torch.arange(is_real.shape[1])[-tokens:], counts[:, -tokens:], is_real[:, -tokens:]
     given = position_ids.cpu().expand_as(counts)
-    # Without entries only distances matter, and the model may then count padding too.
+    # Without entries only distances matter, and the model may then count padding at the ends too.
     is_counted = (given == counts - 1) | ~is_real
-    is_fine = is_counted if ratio else is_counted | ((given == slots) | ~is_real).all(1, keepdim=True)
+    is_slot = ((given == slots) | ~is_real).all(1, keepdim=True) & ~has_gap
+    is_fine = is_counted if has_entries else is_counted | is_slot
     if (wrong := (~is_fine).nonzero()).numel():
         row, token = wrong[0].tolist()
         raise ValueError(
