@@ -23,12 +23,6 @@ class Barrier {
         : "memory");
   }
 
-  // One arrival for all lanes.
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    arrive_if(threadIdx.x % 32 == 0);
-  }
-
   // At this barrier's twin in another CTA of the cluster.
   __device__ void arrive_in(uint32_t rank) {
     asm volatile(

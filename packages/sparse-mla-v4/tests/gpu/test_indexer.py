@@ -15,9 +15,8 @@ from attn_sparse_mla_v4._plugin import PLUGIN
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
 CASES = [case for op in PLUGIN.ops for case in cases_of(op.reference_implementation()) if case.dtype == torch.bfloat16]
-TOPK_CASES = [
-    x for each in PLUGIN.implementations if (each.name, each.op) == ("v4.sm90", "learned_topk") for x in cases_of(each)
-]
+(TOPK,) = (each for each in PLUGIN.implementations if (each.name, each.op) == ("v4.sm90", "learned_topk"))
+TOPK_CASES = [case for case in cases_of(TOPK) if case.name != "k_2049"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

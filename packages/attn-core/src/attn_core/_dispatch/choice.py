@@ -4,7 +4,7 @@ import contextlib
 import operator
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -56,6 +56,7 @@ _chosen: dict[tuple[object, ...], str] = {}
 _names: dict[str, str] = {}
 _pins: dict[tuple[object, ...], str] = {}
 _plans: dict[tuple[object, ...], Any] = {}
+_forgotten = 0  # the calls of `forget_choices` so far
 _loaded = types.ModuleType(f"{__name__}.loaded")  # a module, whose attributes torch.compile reads afresh
 
 
@@ -139,6 +140,12 @@ def backend_for(args: Args, backend: str | None = None) -> str:
     return _name_of(_chosen_for(args, backend, False))
 
 
+def choice_key() -> Hashable:
+    """Changes whenever a call that looks the same might get another backend: with pins, settings and tuning."""
+    deterministic = torch._C._get_deterministic_algorithms()
+    return _forgotten, deterministic, _scope.pinned, _scope.explaining, settings.fingerprint()
+
+
 def planned(plan: Callable[..., T], tensors: tuple[torch.Tensor | None, ...], options: tuple[object, ...]) -> T:
     """`plan(*tensors, *options)`, which checks a call and resolves it, remembered for calls that look the same.
 
@@ -148,8 +155,7 @@ def planned(plan: Callable[..., T], tensors: tuple[torch.Tensor | None, ...], op
         return plan(*tensors, *options)
     try:
         given = [x for x in tensors if x is not None]
-        modes = (torch.is_grad_enabled(), torch._C._get_deterministic_algorithms())
-        state = (modes, _scope.pinned, _scope.explaining, settings.fingerprint())
+        state = (torch.is_grad_enabled(), choice_key())
         # The key only keeps common calls apart. The guards compare all metadata, and do so in C++.
         key = (plan, state, options, *map(type, (*options, *tensors)), given[0].shape, given[1].shape)
         guards, result = _plans.get(key, (None, None))
@@ -166,6 +172,8 @@ def planned(plan: Callable[..., T], tensors: tuple[torch.Tensor | None, ...], op
 
 def forget_choices() -> None:
     """For when what is installed or tuned has changed."""
+    global _forgotten
+    _forgotten += 1
     _chosen.clear()
     _plans.clear()
     vars(discovery.registry()).pop("versions", None)

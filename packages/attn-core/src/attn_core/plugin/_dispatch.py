@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from attn_core._dispatch import devices, images
-from attn_core._dispatch.choice import Description, backend_for, implements, planned, resolve
+from attn_core._dispatch.choice import Description, backend_for, choice_key, implements, planned, resolve
 from attn_core._dispatch.declarations import API_VERSION, Call, Command, Evidence, Implementation, Op, Plugin, Support
 from attn_core._dispatch.devices import Device, default_device
 from attn_core._dispatch.libraries import Library
@@ -23,6 +23,7 @@ __all__ = [
     "Plugin",
     "Support",
     "backend_for",
+    "choice_key",
     "default_device",
     "device_facts",
     "implements",

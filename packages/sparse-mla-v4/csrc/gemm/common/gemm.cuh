@@ -9,7 +9,7 @@
 //
 //   Barrier    Signalled by                   Meaning
 //   filled[s]  load and its bytes, and scale  stage s holds a step
-//   free[s]    consumer warps                 it has been read
+//   free[s]    consumer                       it has been read
 //   staged     consumer                       a tile's results are in shared memory
 //   drained    store                          and have left it
 //   started    the first thread               x is there, so the weight needs no more prefetching
@@ -124,7 +124,7 @@ struct ScaleRole : Role<Memory> {
             for (int i = 0; kByRow && i < kWeights; ++i) {
               shared.column_scales[stage][i * kScaleThreads + thread] = scale_of(words.weight[i] >> 8 * step & 255);
             }
-            shared.filled[stage].arrive_as_warp();
+            shared.filled[stage].arrive();
           }
         }
       }
@@ -273,8 +273,8 @@ __device__ void specialize_warps(Start start, Work work) {
 
   // Initialise the barriers.
   if (const uint32_t i = threadIdx.x; i < Memory::kStages) {
-    shared.filled[i].init(1 + kScaleThreads / 32);
-    shared.free[i].init(Tile::kConsumerThreads / 32);
+    shared.filled[i].init(1 + kScaleThreads);
+    shared.free[i].init(Tile::kConsumerThreads);
   }
   if (threadIdx.x == 0) shared.staged.init(Tile::kConsumerThreads), shared.drained.init(1), shared.started.init(1);
   Mainloop<Memory>::prepare(shared);

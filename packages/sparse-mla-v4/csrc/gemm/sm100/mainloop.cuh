@@ -59,14 +59,14 @@ class Mainloop : public Role<Memory> {
       for (int wave = 0; wave < Tile::kWaves; ++wave) {
         // The second wait passes at once. It keeps ptxas from loading both waves first, for which it lacks registers.
         tcgen05::wait(shared.summed[warp_ / 4][count_ % 2], count_ / 2 % 2);
-        if (!kByRow && wave == 0) shared.free[stage].arrive_as_warp();
+        if (!kByRow && wave == 0) shared.free[stage].arrive();
         if constexpr (kIsScaled) {
           float sum[kCount];
           tcgen05::load_fragment(sums(count_ % 2) + lanes(wave), sum);
           promote<kByRow>(total[wave], sum, of_row[wave], shared.column_scales[stage]);
         }
       }
-      if (kByRow) shared.free[stage].arrive_as_warp();
+      if (kByRow) shared.free[stage].arrive();
     }
   }
 

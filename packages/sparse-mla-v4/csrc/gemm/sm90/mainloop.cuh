@@ -85,7 +85,7 @@ class Mainloop : public Role<Memory> {
 #pragma unroll
     for (auto& sum : total) wgmma::pin(sum);
 #pragma unroll
-    for (uint32_t stage : stages) this->shared_.free[stage].arrive_as_warp();
+    for (uint32_t stage : stages) this->shared_.free[stage].arrive();
   }
 
   // FP8 steps: each has its own scales, so it gets an accumulator of its own, which is then promoted into the total.
@@ -116,9 +116,9 @@ class Mainloop : public Role<Memory> {
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         wgmma::pin(sums[i]);
-        if (!kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive_as_warp();
+        if (!kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
         promote<kByRow>(total[wave], sums[i], of_row[i], shared.column_scales[stages[i]]);
-        if (kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive_as_warp();
+        if (kByRow && wave == Tile::kWaves - 1) shared.free[stages[i]].arrive();
       }
     }
   }

@@ -22,14 +22,13 @@ namespace {
 constexpr int kTileKeys = kBoxKeys, kPrefetched = 3;
 
 // The heads of a warpgroup's queries make kColumns.
-template <int kGroups, int kColumns>
+template <int kGroups, int kColumns, bool kIsMxfp4>
 struct Memory {
   // A stage is refilled kStages - kAhead tiles after its use, so that warpgroups can drift apart.
   // Four small CTAs fill an SM, which leaves no room for some of the next kernel's to start unevenly.
-  static constexpr uint32_t kStages = kGroups > 1      ? 16
-                                      : kColumns == 64 ? 5
-                                                       : 4,
-                            kAhead = kGroups > 1 ? 10 : kStages - 1;
+  // MXFP4 passes through L1, which needs its share.
+  static constexpr uint32_t kStages = kGroups > 1 ? 16 : kColumns == 64 && !kIsMxfp4 ? 5 : 4;
+  static constexpr uint32_t kAhead = kGroups > 1 ? 10 : kIsMxfp4 ? 1 : kStages - 1;
 
   Panel<kColumns> q[kGroups];
   Panel<kTileKeys> keys[kStages];
@@ -65,8 +64,8 @@ struct HalfRow {
 
 template <int kGroups, int kColumns, int kHeads, bool kIsMxfp4>
 class Scorer {
-  using Shared = Memory<kGroups, kColumns>;
-  static constexpr int kQueries = kColumns / kHeads, kAhead = kIsMxfp4 && kGroups == 1 ? 1 : Shared::kAhead;
+  using Shared = Memory<kGroups, kColumns, kIsMxfp4>;
+  static constexpr int kQueries = kColumns / kHeads, kAhead = Shared::kAhead;
 
  public:
   __device__ Scorer(const LogitsParams& params, Shared& shared)
@@ -178,7 +177,7 @@ class Scorer {
 template <int kGroups, int kColumns, int kHeads, bool kIsMxfp4>
 __global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const __grid_constant__ LogitsParams p) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Memory<kGroups, kColumns>*>(memory);
+  auto& shared = *reinterpret_cast<Memory<kGroups, kColumns, kIsMxfp4>*>(memory);
   if (const uint32_t i = threadIdx.x; i < shared.kStages)
     shared.filled[i].init(kIsMxfp4 ? 128 : kTileKeys + 1), shared.free[i].init(128 * kGroups);
   if (threadIdx.x == 0) shared.q_ready.init(1);
@@ -191,7 +190,7 @@ __global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const
 template <int kGroups, int kColumns>
 void launch_ctas(const Target& target, int ctas, int heads, const LogitsParams& params) {
   const auto run = [&]<int kHeads, bool kIsMxfp4>() {
-    constexpr int kBytes = sizeof(Memory<kGroups, kColumns>);
+    constexpr int kBytes = sizeof(Memory<kGroups, kColumns, kIsMxfp4>);
     launch<index_logits<kGroups, kColumns, kHeads, kIsMxfp4>, 128 * kGroups, kBytes, kChained>(target, ctas, params);
   };
   if (params.q_scales) {

@@ -6,6 +6,7 @@
 //
 // The list may get too few, if the sample misleads, or overflow, if thousands of values tie at the threshold. The first
 // CTA then selects from the row itself, which it reads up to ten times.
+#include <algorithm>
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "attn/sm80/async_copy.cuh"
@@ -24,7 +25,7 @@ constexpr int kResidentThreads = __CUDA_ARCH_LIST__ <= 900 ? 1024 : 768;     // 
 constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
 
 // The list's room lies several standard deviations above the size that the sample aims at.
-__host__ __device__ constexpr uint32_t capacity(uint32_t k) { return 3 * k + 3072; }
+constexpr uint32_t room_for(uint32_t k, int64_t columns) { return std::min<int64_t>(3 * k + 3072, columns); }
 
 // After it comes the list, and then the k chosen positions. An entry of the list is at first a position and the word
 // of the row that holds its value, and later a key.
@@ -34,7 +35,7 @@ struct Memory {
   uint32_t listed, doubted, chosen;
 
   __device__ uint64_t* list() { return reinterpret_cast<uint64_t*>(this + 1); }
-  static constexpr int bytes(uint32_t k) { return sizeof(Memory) + 8 * capacity(k) + 4 * k; }
+  static constexpr int bytes(uint32_t k, uint32_t room) { return sizeof(Memory) + 8 * room + 4 * k; }
 };
 
 template <class T>
@@ -44,7 +45,7 @@ struct Params {
   BlockTable table;
   Integers sequences;
   Array<int> out;
-  int columns, k, log2_ctas;
+  int columns, k, room, log2_ctas;
   bool is_ordered;
 };
 
@@ -173,6 +174,11 @@ class Filter {
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
+    const uint32_t listed = shared.listed;
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < listed && listed <= room; i += kThreads) {
+      shared.list()[i] = row_.key_of_entry(shared.list()[i]);
+    }
   }
 
  private:
@@ -258,7 +264,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     learned_topk(const __grid_constant__ Params<T> p) {
   extern __shared__ __align__(16) uint8_t memory[];
   auto& shared = *reinterpret_cast<Memory*>(memory);
-  const uint32_t number = blockIdx.x >> p.log2_ctas, rank = blockIdx.x - (number << p.log2_ctas), room = capacity(p.k);
+  const uint32_t number = blockIdx.x >> p.log2_ctas, rank = blockIdx.x - (number << p.log2_ctas), room = p.room;
   if (threadIdx.x == 0) shared.listed = shared.doubted = shared.chosen = 0;
   if (p.ends) prefetch(p.ends + number);
   __syncthreads();
@@ -289,12 +295,11 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     for (int i = threadIdx.x; i < p.k; i += kThreads) store(i, i < length ? i : -1);
     return;
   } else if (const uint32_t size = listed + unfiltered; length <= room || listed >= p.k && size <= room) [[likely]] {
-    // Each thread turns its part of the list into keys, and later visits only that part.
-    uint32_t i = threadIdx.x;
-#pragma unroll 1
-    for (; i < listed; i += kThreads) shared.list()[i] = row.key_of_entry(shared.list()[i]);
+    // A thread adds keys only to the part of the list that it visits.
 #pragma unroll 4
-    for (; i < size; i += kThreads) shared.list()[i] = row.key(length > room ? row.edge(i - listed) : i);
+    for (uint32_t i = (threadIdx.x - listed) % kThreads; i < unfiltered; i += kThreads) {
+      shared.list()[listed + i] = row.key(length > room ? row.edge(i) : i);
+    }
     const auto for_each = [&](auto visit) {
 #pragma unroll 1
       for (uint32_t i = threadIdx.x; i < size; i += kThreads) visit(shared.list()[i]);
@@ -342,7 +347,7 @@ void topk(Tensor logits, OptionalTensor starts, OptionalTensor ends, OptionalTen
   const Target target(logits);
   const auto run = [&]<class T, int kThreads>() {
     constexpr auto kKernel = learned_topk<T, kThreads>;
-    constexpr int kMostBytes = Memory::bytes(kMostKept);
+    constexpr int kMostBytes = Memory::bytes(kMostKept, room_for(kMostKept, INT32_MAX));
     while (1 << log2_ctas > largest_cluster<kKernel, kThreads, kMostBytes>(1 << log2_ctas)) --log2_ctas;
     const Params<T> params{Array<const T>::of(logits),
                            data<int>(starts),
@@ -352,10 +357,11 @@ void topk(Tensor logits, OptionalTensor starts, OptionalTensor ends, OptionalTen
                            Array<int>::of(out),
                            int(logits.size(1)),
                            int(out.size(1)),
+                           int(room_for(out.size(1), logits.size(1))),
                            log2_ctas,
                            is_ordered};
     launch<kKernel, kThreads, kMostBytes, kChained>(target, logits.size(0) << log2_ctas, params,
-                                                    Memory::bytes(params.k), 1 << log2_ctas);
+                                                    Memory::bytes(params.k, params.room), 1 << log2_ctas);
   };
   if (logits.dtype().bits == 32) {
     threads == 256 ? run.operator()<float, 256>() : run.operator()<float, 512>();

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from attn_core.plugin import checks, planned
+from attn_core.plugin import checks, choice_key
 from attn_sparse_mla_v4._layer.state import V4State
 from attn_sparse_mla_v4._layer.streams import is_captured, stream_beside
 
@@ -86,14 +86,9 @@ def applies(state: V4State, x: Tensor) -> bool:
     )
 
 
-def _settings(*_: object) -> object:
-    """Through `planned`, it stands for the pins and settings of a call."""
-    return object()
-
-
 def run(state: V4State, layer: int, weights: Hashable, work: Work, x: Tensor) -> Tensor:
     """`work(x)`, from a graph once the layer has served a step with the same counts and `weights`."""
     plan, stream = state._current().plan, torch.cuda.current_stream(x.device)
     step = tuple((each.tokens.stop, each.block_table.shape[0]) for each in plan.runs)
-    conditions = weights, planned(_settings, (plan.positions, plan.sequences), ())
+    conditions = weights, choice_key()
     return _graphs.setdefault(state, {}).setdefault(stream, _Graphs()).run(step, layer, conditions, work, x)
