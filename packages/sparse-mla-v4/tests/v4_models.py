@@ -53,6 +53,11 @@ def _drawn(model):
     return model.eval()
 
 
+def prompts(tokens, *padding):
+    ids = torch.randint(3, 64, (len(padding), tokens))
+    return {"input_ids": ids, "attention_mask": (torch.arange(tokens) >= torch.tensor(padding)[:, None]).long()}
+
+
 def config_of(model):
     return replace(_v4.config_of(model.model.layers[0].self_attn), ratios=(0, 4, 128))
 

@@ -11,7 +11,7 @@ from attn_sparse_mla_v4.integrations import _dsa
 from attn_sparse_mla_v4.integrations.transformers import enable_dsa
 
 transformers = pytest.importorskip("transformers")
-from v4_models import REAL_LATENTS, small_dsa_model  # noqa: E402
+from v4_models import REAL_LATENTS, prompts, small_dsa_model  # noqa: E402
 
 YARN = {
     "rope_type": "yarn",
@@ -31,11 +31,6 @@ def pair(request):
         return stock, ours
 
     return stock_and_ours
-
-
-def prompts(tokens, *padding):
-    ids = torch.randint(3, 64, (len(padding), tokens))
-    return {"input_ids": ids, "attention_mask": (torch.arange(tokens) >= torch.tensor(padding)[:, None]).long()}
 
 
 def assert_same(got, expected):

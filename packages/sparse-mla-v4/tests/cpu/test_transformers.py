@@ -8,18 +8,13 @@ from attn_sparse_mla_v4.integrations import _v4, _v4_cache, _v4_inputs
 from attn_sparse_mla_v4.integrations.transformers import enable_v4
 
 transformers = pytest.importorskip("transformers")
-from v4_models import REAL_HEADS, small_model  # noqa: E402
+from v4_models import REAL_HEADS, prompts, small_model  # noqa: E402
 
 
 def stock_and_ours(quantize=False, **changes):
     stock = small_model(**changes)
     enable_v4(ours := copy.deepcopy(stock), quantize=quantize)
     return stock, ours
-
-
-def prompts(tokens, *padding):
-    ids = torch.randint(3, 64, (len(padding), tokens))
-    return {"input_ids": ids, "attention_mask": (torch.arange(tokens) >= torch.tensor(padding)[:, None]).long()}
 
 
 @pytest.mark.parametrize(

@@ -19,22 +19,22 @@ def stream_beside(stream: torch.cuda.Stream, purpose: str) -> torch.cuda.Stream:
 class SideStream:
     """In a CUDA graph, the short kernels run beside the GEMMs that read the large weights.
 
-    Whatever a branch reads must be kept until `join`, by the caller or by passing it to `branch`.
+    Whatever a branch reads must be kept until `join`.
     """
 
     def __init__(self, x: torch.Tensor, purpose: str) -> None:
         self._stream = stream_beside(torch.cuda.current_stream(x.device), purpose) if is_captured(x) else None
-        self._branches: list[tuple[torch.Tensor, ...]] = []
+        self._has_branched = False
 
-    def branch(self, *kept: torch.Tensor) -> AbstractContextManager[object]:
+    def branch(self) -> AbstractContextManager[object]:
         """What it holds follows the current stream's work so far."""
         if self._stream is None:
             return nullcontext()
-        self._branches.append(kept)
+        self._has_branched = True
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         return torch.cuda.stream(self._stream)
 
     def join(self) -> None:
         """The current stream waits for the branches."""
-        if self._stream is not None and self._branches:
+        if self._stream is not None and self._has_branched:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
