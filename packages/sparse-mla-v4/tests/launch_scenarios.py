@@ -13,8 +13,10 @@ from emulated import is_emulated, serving
 from attn_core import explain
 from attn_core._conformance import cases_of
 from attn_core._dispatch.discovery import registry
+from attn_sparse_mla_v4._backends.cuda import gemm
 
 LONG = ("many", "long", "batch", "deep", "bands", "one_sm", "two_sms", "ready", "large", "pro", "prefill")
+gemm.MOST_FOR_ROOT = 2**20  # its stages call cuBLAS, whose GEMM faults under racecheck
 backend = sys.argv[1]
 implementations = [each for each in registry().named(backend) if each.op in sys.argv[3:] or not sys.argv[3:]]
 cases = [case for each in implementations for case in cases_of(each) if case.dtype != torch.float16]

@@ -37,7 +37,7 @@ def test_the_blackwell_image(tmp_path):
     for name, count, mma in [
         ("mla_sm100.*Li1E", 2, "UTCHMMA.WS"),
         ("mla_sm100.*Li2E", 2, "UTCHMMA.2CTA"),
-        ("v4_(linear|frontend|root)", 8, "UTCQMMA"),
+        ("v4_(linear|root)", 7, "UTCQMMA"),
         ("index_logits.*Lb0", 3, "UTCQMMA"),
         ("index_logits.*Lb1", 3, "UTCOMMA"),
     ]:
@@ -50,8 +50,8 @@ def test_the_hopper_image(tmp_path):
     usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 12
-    gemms = [code for code in functions if re.search("v4_(linear|frontend|root)", code.partition("\n")[0])]
-    assert len(gemms) == 8
+    gemms = [code for code in functions if re.search("v4_(linear|root)", code.partition("\n")[0])]
+    assert len(gemms) == 7
     # Short of registers, ptxas waits after each instruction, and not after every fourth.
     assert all(0 < 4 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[QH]GMMA", code)) for code in gemms)
     wide, narrow = (

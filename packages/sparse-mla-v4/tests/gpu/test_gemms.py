@@ -12,7 +12,7 @@ from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._backends.cuda import gemm
 from attn_sparse_mla_v4._bench.gemms import Stems, WqbReady
 from attn_sparse_mla_v4._bench.layer_workload import LayerWorkload
-from attn_sparse_mla_v4._ops.gemm.stages import MOST_FOR_FRONTEND, MOST_FOR_ROOT
+from attn_sparse_mla_v4._ops.gemm.stages import MOST_FOR_ROOT
 from attn_sparse_mla_v4._ops.quantized import by_block, widened
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("stages")]
@@ -54,7 +54,7 @@ def kernels_of(function):
 @pytest.mark.parametrize(
     ("config", "tokens"), [(V4Config.pro(), 64), (V4Config.pro(), 128), (V4Config.flash(), 300), (V4Config.flash(), 3)]
 )
-def test_a_fusion_of_few_tokens_is_one_launch_and_any_gives_the_bits_of_its_stages(config, tokens):
+def test_a_fusion_gives_the_bits_of_its_stages_and_a_short_root_is_one_launch(config, tokens):
     stems = Stems(LayerWorkload(config, [(0, tokens)], GPU))
     memory = stems.compressor.state, stems.compressor.cache
 
@@ -69,7 +69,6 @@ def test_a_fusion_of_few_tokens_is_one_launch_and_any_gives_the_bits_of_its_stag
     for _ in range(1 if is_emulated() else 10):
         assert are_equal(bits(stems.frontend()), frontend)
         assert are_equal(with_memory(stems.root), root)
-    assert (len(kernels_of(stems.frontend)) == 1) == (tokens <= MOST_FOR_FRONTEND)
     assert (len(kernels_of(stems.root)) == 1) == (tokens <= MOST_FOR_ROOT)
 
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -78,10 +77,9 @@ def test_a_fusion_of_few_tokens_is_one_launch_and_any_gives_the_bits_of_its_stag
     assert are_equal(bits(captured), frontend)
 
 
-def test_a_fusion_that_cannot_be_resident_at_once_takes_its_stages(monkeypatch):
+def test_a_root_that_cannot_be_resident_at_once_takes_its_stages(monkeypatch):
     stems = Stems(LayerWorkload(V4Config.flash(), [(0, 8)], GPU))
     monkeypatch.setattr(schedule, "multiprocessors", lambda _: 1000)
-    assert are_equal(bits(stems.frontend()), bits(stems.unfused_frontend()))
     assert are_equal(bits(stems.root()), bits(stems.unfused_root()))
 
 

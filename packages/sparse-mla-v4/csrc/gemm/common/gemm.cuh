@@ -1,5 +1,5 @@
 // The FP8 and bf16 GEMMs. A persistent CTA takes tiles in a fixed order. Each architecture has its own `Mainloop`.
-// A kernel is written once, as a function of the role, and may chain several GEMMs through the same ring.
+// A kernel is written once, as a function of the role.
 //
 //   Warps      Role      Work
 //   all but 4  consumer  multiplies a step, and adds it to the fp32 total with its scales
@@ -204,8 +204,6 @@ struct ConsumerRole : Mainloop<Memory> {
 
 template <class Memory>
 struct StoreRole : Role<Memory> {
-  static constexpr bool kIsStore = true;
-
   using Role<Memory>::Role;
 
   template <class Tile, Scaling>
@@ -244,24 +242,6 @@ struct StoreRole : Role<Memory> {
     }
   }
 };
-
-// With few rows a GEMM's time goes into reading its weight, so one warp brings the CTA's first tiles into L2 while they
-// wait for x. It keeps to the rate of the memory, or other loads would queue behind its own.
-template <class Tile, int kBytesPerClock = 14, class IsOver>
-__device__ void prefetch_weight(const Gemm& p, IsOver is_over) {
-  constexpr int kStepBytes = sizeof(Panel<Tile::kColumns>), kMostSteps = 192 * 1024 / kStepBytes;
-  const uint32_t start = clock();
-#pragma unroll 1
-  for (int count = 0, tile = blockIdx.x, step = 0; count < kMostSteps && tile < p.tiles && !all_agree(is_over());) {
-    if (all_agree(uint32_t(clock()) - start < count * kStepBytes / kBytesPerClock)) continue;
-    const Corner corner = p.corner<Tile>(tile);
-    asm volatile(
-        "{ .reg .pred p; elect.sync _|p, -1;"
-        "  @p cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, 0}], %3; }" ::"l"(&p.weight),
-        "r"(64 * step), "r"(corner.group * p.columns + corner.column), "l"(p.weight_hint));
-    if (++count, ++step == p.steps) tile += gridDim.x, step = 0;
-  }
-}
 
 // Calls `start(shared)` in every thread, and then `work(role)`.
 template <class Tile, class Start, class Work>

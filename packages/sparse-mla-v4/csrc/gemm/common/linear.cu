@@ -9,6 +9,25 @@ struct Params {
   bool is_bounded;
 };
 
+// With few rows a GEMM's time goes into reading its weight, so one warp brings the CTA's first tiles into L2 while they
+// wait for x. It keeps to the rate of the memory, or other loads would queue behind its own.
+template <class Tile, class IsOver>
+__device__ void prefetch_weight(const Gemm& p, IsOver is_over) {
+  constexpr int kBytesPerClock = 14;  // an SM's share
+  constexpr int kStepBytes = sizeof(Panel<Tile::kColumns>), kMostSteps = 192 * 1024 / kStepBytes;
+  const uint32_t start = clock();
+#pragma unroll 1
+  for (int count = 0, tile = blockIdx.x, step = 0; count < kMostSteps && tile < p.tiles && !all_agree(is_over());) {
+    if (all_agree(uint32_t(clock()) - start < count * kStepBytes / kBytesPerClock)) continue;
+    const Corner corner = p.corner<Tile>(tile);
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, -1;"
+        "  @p cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, 0}], %3; }" ::"l"(&p.weight),
+        "r"(64 * step), "r"(corner.group * p.columns + corner.column), "l"(p.weight_hint));
+    if (++count, ++step == p.steps) tile += gridDim.x, step = 0;
+  }
+}
+
 template <class Tile, Scaling kScaling>
 __global__ void __launch_bounds__(Tile::kThreads, 1) v4_linear(const __grid_constant__ Params params) {
   const Gemm& p = params.gemm;

@@ -1,5 +1,5 @@
-// What the two fused kernels share: barriers across the grid, and the work between their GEMMs.
-// That work is done by the consumer warps. Both are for few rows, where launches and latencies take the time.
+// The parts of the fused kernel of root.cu: barriers across the grid, and the work before and after the stacked GEMM,
+// which the consumer warps do.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -19,9 +19,7 @@ struct Phases {
   // By all threads of the grid, for which it is also a barrier.
   __device__ void start() const {
     if (blockIdx.x == 0 && threadIdx.x < kPhases) counters[threadIdx.x] = 0;
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
     cooperative_groups::this_grid().sync();
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
   }
 
   // Any role may call these. Only the consumer warps have stores to announce.
@@ -37,7 +35,7 @@ struct Phases {
   }
 
   template <class Role>
-  __device__ void await(const Role&, int phase, CtaRange arriving = {}) const {
+  __device__ void await(const Role&, int phase, CtaRange arriving) const {
     if (Role::kIsConsumer ? threadIdx.x == 0 : lane_id() == 0) {
       for (uint32_t polls = 0; Counter(counters[phase]).load(cuda::memory_order_acquire) < arriving.blocks; ++polls) {
         if (polls == 1u << 28) __trap();

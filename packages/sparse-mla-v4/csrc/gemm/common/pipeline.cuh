@@ -30,7 +30,7 @@ struct GemmMemory {
 template <class Memory>
 class Role {
  public:
-  static constexpr bool kIsConsumer = false, kIsStore = false;
+  static constexpr bool kIsConsumer = false;
 
   __device__ explicit Role(Memory& shared) : shared_(shared) {}
 

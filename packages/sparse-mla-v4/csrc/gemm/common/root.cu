@@ -1,4 +1,5 @@
-// The work of a CSA layer that needs only x, in one launch. Two ranges of CTAs run side by side, with a barrier at |:
+// The work of a CSA layer that needs only x, in one launch, for few rows. Two ranges of CTAs run side by side, with a
+// barrier at each |:
 //
 //   first range   quantises x  |  the stacked FP8 GEMM  |  both norms
 //   second range  the indexer's bf16 GEMM  |  its new keys  |  its state

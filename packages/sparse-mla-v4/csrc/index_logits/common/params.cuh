@@ -44,10 +44,10 @@ struct LogitsParams {
 };
 
 // Follows the barriers' initialisation. A later kernel that is let in early might take the SMs that a bounded launch
-// leaves free.
+// leaves free, or crowd unevenly onto those of an MXFP4 launch, which has room to spare.
 __device__ inline void start(const LogitsParams& p) {
   if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&p.q_map), cute::prefetch_tma_descriptor(&p.codes_map);
-  if (!p.is_bounded) admit_next();
+  if (!p.is_bounded && !p.q_scales) admit_next();
   await_turn();
 }
 

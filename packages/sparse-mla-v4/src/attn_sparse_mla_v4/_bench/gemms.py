@@ -200,11 +200,8 @@ def _fusion_race(label: str, prepare: Callable[[int, torch.device], Pair], token
 
 def fusions(device: torch.device) -> Suite:
     shapes = [
-        *(
-            (name, partial(_stems, name), tokens)
-            for name in ("frontend", "ROOT")
-            for tokens in (1, 16, 64, 128, _TOKENS)
-        ),
+        *(("frontend", partial(_stems, "frontend"), tokens) for tokens in (16, _TOKENS)),
+        *(("ROOT", partial(_stems, "ROOT"), tokens) for tokens in (1, 16, 64, 128, _TOKENS)),
         *(
             (f"WqB-ready, weight {form}", partial(_wq_b_ready, form), _TOKENS)
             for form in ("mxfp4", "by_row", "by_block")

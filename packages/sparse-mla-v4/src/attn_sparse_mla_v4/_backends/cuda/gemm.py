@@ -11,7 +11,7 @@ from attn_sparse_mla_v4._backends.cuda import rows
 from attn_sparse_mla_v4._backends.cuda.image import call_image
 from attn_sparse_mla_v4._ops import quantized
 from attn_sparse_mla_v4._ops.gemm.args import FrontendArgs, LinearArgs, RootArgs, Stem
-from attn_sparse_mla_v4._ops.gemm.stages import MOST_FOR_FRONTEND, MOST_FOR_ROOT, Stages
+from attn_sparse_mla_v4._ops.gemm.stages import MOST_FOR_ROOT, Stages
 
 LARGE = 0
 # For each tile of csrc/gemm/common/linear.cu: its rows and columns, and the microseconds of its step on an H100.
@@ -63,20 +63,20 @@ def fp8_linear(args: LinearArgs) -> None:
 _STAGES = Stages(rows.quantize, fp8_linear, rows.insert_rows, rows.compress, rows.save_state)
 
 
-def _fused(function: str, stem: Stem, *rest: Any) -> bool:
-    """Whether the kernel was launched. It needs all SMs at once."""
-    (x, stacked), counters = stem.workspace(), stem.x.new_empty(_PHASES, dtype=torch.int32)
-    sms = schedule.multiprocessors(stem.x.device)
-    return bool(call_image(function, *stem[:-1], x.values, x.scales, stacked, counters, stem.eps, sms, *rest))
-
-
 @custom_op("attn_sparse_mla_v4::cuda_frontend")
 def frontend(args: FrontendArgs) -> None:
-    if len(args.stem.x) > MOST_FOR_FRONTEND or not _fused("frontend", *args):
-        _STAGES.frontend(args)
+    """One kernel was no faster than the stages, for any number of tokens."""
+    _STAGES.frontend(args)
+
+
+def _launched(stem: Stem, *rest: Any) -> bool:
+    """Whether ROOT's kernel could start. It needs all SMs at once."""
+    (x, stacked), counters = stem.workspace(), stem.x.new_empty(_PHASES, dtype=torch.int32)
+    sms = schedule.multiprocessors(stem.x.device)
+    return bool(call_image("root", *stem[:-1], x.values, x.scales, stacked, counters, stem.eps, sms, *rest))
 
 
 @custom_op("attn_sparse_mla_v4::cuda_root_fusion")
 def root_fusion(args: RootArgs) -> None:
-    if len(args.stem.x) > MOST_FOR_ROOT or not _fused("root", *args):
+    if len(args.stem.x) > MOST_FOR_ROOT or not _launched(*args):
         _STAGES.root_fusion(args)

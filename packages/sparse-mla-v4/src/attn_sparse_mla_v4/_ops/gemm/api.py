@@ -80,7 +80,7 @@ def frontend(
     out: tuple[Quantized, Tensor, Tensor] | None = None,
     backend: str | None = None,
 ) -> tuple[Quantized, Tensor, Tensor]:
-    """From a layer's input to its keys and raw queries. A few tokens take one launch, which has the whole GPU.
+    """From a layer's input to its keys and raw queries.
 
     Args:
         x: [T, D].
@@ -123,6 +123,8 @@ def root_fusion(
     backend: str | None = None,
 ) -> tuple[Quantized, Tensor, Tensor, Tensor]:
     """`frontend` without wq_b, beside the indexer's projections, `compress` and `save_state`.
+
+    Up to 128 tokens take one launch, which has the whole GPU.
 
     The arguments that are not listed are those of `frontend` and `compress`.
 

@@ -11,8 +11,8 @@ from attn_sparse_mla_v4._ops.compress.args import CompressArgs, Memory, SaveArgs
 from attn_sparse_mla_v4._ops.gemm.args import FrontendArgs, LinearArgs, RootArgs, Stem
 from attn_sparse_mla_v4._ops.quantize.args import QuantizeArgs
 
-# Tokens for the fused kernels. With more, the GEMMs take the time, and the stages have better tiles for them.
-MOST_FOR_FRONTEND, MOST_FOR_ROOT = 64, 128
+# Tokens for ROOT's kernel. With more, the GEMMs take the time, and the stages have better tiles for them.
+MOST_FOR_ROOT = 128
 
 
 def linear_in_fp32(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
