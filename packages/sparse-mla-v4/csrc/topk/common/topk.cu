@@ -21,7 +21,7 @@ constexpr uint32_t kMostInDoubt = 64;  // so many are settled by comparing all p
 constexpr uint32_t kMostKept = 2048;
 template <int kThreads>
 constexpr bool kIsShareable = __CUDA_ARCH_LIST__ >= 900 && kThreads == 512;  // a row, among a cluster
-constexpr int kResidentThreads = __CUDA_ARCH_LIST__ <= 900 ? 1024 : 768;     // later GPUs need more than 64 registers
+constexpr int kResidentThreads = __CUDA_ARCH_LIST__ == 900 ? 1024 : 768;     // other GPUs need more than 64 registers
 constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
 
 // The list's room lies several standard deviations above the size that the sample aims at.
