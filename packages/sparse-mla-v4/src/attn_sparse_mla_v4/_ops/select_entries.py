@@ -9,6 +9,7 @@ from attn_sparse_mla_v4._ops.checker import checked_indices
 from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
 from attn_sparse_mla_v4._ops.index_logits.args import LogitsArgs, checked_operands
 from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
+from attn_sparse_mla_v4._ops.slicing import slices
 from attn_sparse_mla_v4._ops.topk.api import learned_topk
 
 _MAX_WORKSPACE = 2**28
@@ -88,7 +89,7 @@ def select_unquantised(
 ) -> None:
     """The same in PyTorch, for floats: q is [T, H, D], the keys [N, D] and the weights fp32 [T, H]."""
     step = max(1, _MAX_WORKSPACE // (4 * q.shape[1] * len(keys)))
-    for part in (slice(first, first + step) for first in range(0, len(q), step)):
+    for part in slices(len(q), step):
         products = linear_in_fp32(q[part].flatten(0, 1), keys).relu_().unflatten(0, (-1, q.shape[1]))
         logits, starts = (weights[part, None] @ products)[:, 0], None if row_starts is None else row_starts[part]
         learned_topk(logits, k, row_starts=starts, row_ends=row_ends[part], out=out[part])

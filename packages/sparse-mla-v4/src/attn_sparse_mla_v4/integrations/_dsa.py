@@ -4,7 +4,7 @@ Both keep the model's own cache. Its mask has each row's running count of real t
 call and after each of its tokens. It begins with negative numbers for unused room, and jumps between packed sequences.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,6 +15,7 @@ from attn_core.plugin import caches, checks, without_backward
 from attn_sparse_mla_v4._codecs import FP8_FLOOR
 from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 from attn_sparse_mla_v4._ops.select_entries import select_entries, select_unquantised
+from attn_sparse_mla_v4._ops.slicing import slices
 from attn_sparse_mla_v4.integrations._options import check_options
 
 CHUNK = 2048  # the tokens of a row that are worked on at once
@@ -41,10 +42,6 @@ def family_of(*, is_glm: bool) -> Family:
             glm.apply_rotary_pos_emb_interleave, glm.apply_rotary_pos_emb_interleave, glm.prepare_indexer_keys, True
         )
     return Family(v32.apply_rotary_pos_emb_interleave, v32.apply_rotary_pos_emb, v32.prepare_indexer_keys, False)
-
-
-def _parts(tokens: int) -> Iterator[slice]:
-    return (slice(first, min(first + CHUNK, tokens)) for first in range(0, tokens, CHUNK))
 
 
 def _ranges(counts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
@@ -88,7 +85,7 @@ def index(
     select: Callable[..., None] = _select_in_fp8 if quantize else select_unquantised
     with torch.autocast(q.device.type, enabled=False):
         for row in range(rows):
-            for part in _parts(tokens):
+            for part in slices(tokens, CHUNK):
                 # Each later token has a key of its own at the end, which these do not see.
                 seen, out = keys[row, : keys.shape[1] - (tokens - part.stop)].to(q.dtype), chosen[row, part]
                 bounds = {"row_starts": starts[row, part], "row_ends": ends[row, part]}
@@ -135,7 +132,7 @@ def _attend(module: Any, plain: Tensor, rotary: Tensor, latents: Tensor, pool: T
     slots = (chosen + firsts).where(chosen >= 0, -1).flatten(0, 1)
     plain, rotary = (x.transpose(0, 1).flatten(1, 2) for x in (plain, rotary))
     with torch.autocast(plain.device.type, enabled=False):
-        for part in _parts(rows * tokens):
+        for part in slices(rows * tokens, CHUNK):
             q = torch.cat([plain[:, part] @ of_keys.mT, rotary[:, part]], dim=2).transpose(0, 1)
             mixed = sparse_mla(q, KVPool(cache, slots[part]), scale=module.scaling)[..., : module.kv_lora_rank]
             out[part] = torch.baddbmm(bias, mixed.transpose(0, 1), of_values).transpose(0, 1)

@@ -14,6 +14,7 @@ from attn_sparse_mla_v4._layer.config import CSA, SLIDING, Rope, V4Config
 from attn_sparse_mla_v4._layer.plan import sent
 from attn_sparse_mla_v4._layer.projections import FloatProjections, LayerWeights
 from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
+from attn_sparse_mla_v4._ops.slicing import slices
 from attn_sparse_mla_v4.integrations import _v4_cache
 from attn_sparse_mla_v4.integrations import _v4_inputs as inputs
 from attn_sparse_mla_v4.integrations._options import check_options
@@ -95,7 +96,7 @@ def _weights(module: Any, ratio: int, device_type: str) -> LayerWeights:
 def _attend(memory: _v4_cache.Memory, weights: LayerWeights, x: Tensor) -> Tensor:
     state, is_real = memory.state, memory.is_real[:, -x.shape[1] :]
     out, step = torch.zeros_like(x), max(1, _v4_cache.CHUNK // len(x))
-    for part in (slice(first, first + step) for first in range(0, x.shape[1], step)):
+    for part in slices(x.shape[1], step):
         counts = zip(memory.sequences, is_real[:, part].sum(1).tolist(), strict=True)
         if chunks := {sequence: count for sequence, count in counts if count}:
             where = sent(is_real[:, part].nonzero(), x.device).unbind(1)

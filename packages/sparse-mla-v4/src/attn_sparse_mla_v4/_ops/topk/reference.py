@@ -5,6 +5,7 @@ import torch
 from attn_core.plugin import custom_op
 from attn_sparse_mla_v4._ops.indices.args import SlotsArgs
 from attn_sparse_mla_v4._ops.indices.reference import entry_slots
+from attn_sparse_mla_v4._ops.slicing import slices
 from attn_sparse_mla_v4._ops.topk.args import TopkArgs
 
 _ELEMENTS = 2**22  # sorted at once
@@ -29,7 +30,7 @@ def forward(args: TopkArgs) -> None:
     ends = (out.new_full((rows,), columns) if row_ends is None else row_ends).clamp(0, columns)[:, None]
     out[:, columns:] = -1
     step = max(1, _ELEMENTS // max(columns, 1))
-    for part in (slice(first, first + step) for first in range(0, rows, step)):
+    for part in slices(rows, step):
         out[part, :columns] = _select(logits[part], starts[part], ends[part], k)
     if block_table is not None:
         entry_slots(SlotsArgs(out.clone(), block_table, sequences, out, page_size))
