@@ -127,7 +127,10 @@ FUSED = Fp8Output.allocate(Q, 2, POSITIONS, TABLE)
         ({"kv": KV.cache}, "kv has type Tensor; it takes an attn_core.KVPool"),
         ({"kv": replace(KV, cache=KV.cache.half())}, "kv.cache has dtype float16; it takes bfloat16, uint8"),
         ({"kv": replace(KV, cache=Q)}, r"kv.cache has shape \(4, 8, 512\); it takes \[slots, 512\]"),
-        ({"kv": replace(KV, cache=PAGES.new_zeros(2, 4, 1, 656))}, r"\[pages, P, 1, 656\] for 576, and q has 512"),
+        (
+            {"kv": replace(KV, cache=PAGES.new_zeros(2, 4, 1, 656))},
+            r"the layout 'v3.2', of 576 channels; it takes one of q's 512",
+        ),
         ({"kv": replace(KV, cache=PAGES[:, ::2])}, "kv.cache has strides"),
         ({"kv": replace(KV, cache=PAGES.new_zeros(2, 3, 1, 584))}, "a page stride that is a multiple of 16 from 1752"),
         ({"extra_kv": replace(KV, indices=KV.indices.long())}, "extra_kv.indices has dtype int64; it takes int32"),

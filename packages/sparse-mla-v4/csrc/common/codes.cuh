@@ -23,6 +23,21 @@ struct Fp8Piece {
   }
 };
 
+// The e2m1 codes of a piece. `scaled` divides a magnitude by the block's scale.
+template <class Scaled>
+__device__ uint2 to_e2m1(const Piece& piece, Scaled scaled) {
+  uint32_t words[2] = {};
+#pragma unroll
+  for (int i = 0; i < kPiece; ++i) {
+    // The magnitudes step by 0.5 up to 2, by 1 up to 4, and then by 2. Adding 2^23 rounds, ties to even.
+    const float size = scaled(fabsf(piece.x[i]));
+    const float index =
+        fminf(fminf(fmaf(size, 2, 0x1p23f), size + (0x1p23f + 2)), fminf(fmaf(size, 0.5f, 0x1p23f + 4), 0x1p23f + 7));
+    words[i / 8] |= (__float_as_uint(index) & 7 | __float_as_uint(piece.x[i]) >> 28 & 8) << i % 8 * 4;
+  }
+  return {words[0], words[1]};
+}
+
 struct Mxfp4Piece {
   uint2 codes;
   uint32_t exponent;
@@ -31,16 +46,7 @@ struct Mxfp4Piece {
     // The largest code is 6 = 1.5 x 2^2.
     const uint32_t bits = piece.largest<32 / kPiece>(0x1.8p-124f);
     const uint32_t exponent = bits < kInfiniteBits ? ((bits + 0x3fffff) >> 23) - 2 : kLargestExponent;
-    uint32_t words[2] = {};
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      // The magnitudes step by 0.5 up to 2, by 1 up to 4, and then by 2. Adding 2^23 rounds, ties to even.
-      const float size = fabsf(piece.x[i]) * scale_of(254 - exponent);
-      const float index =
-          fminf(fminf(fmaf(size, 2, 0x1p23f), size + (0x1p23f + 2)), fminf(fmaf(size, 0.5f, 0x1p23f + 4), 0x1p23f + 7));
-      words[i / 8] |= (__float_as_uint(index) & 7 | __float_as_uint(piece.x[i]) >> 28 & 8) << i % 8 * 4;
-    }
-    return {{words[0], words[1]}, exponent};
+    return {to_e2m1(piece, [&](float size) { return size * scale_of(254 - exponent); }), exponent};
   }
 };
 

@@ -13,7 +13,19 @@ _SUPPORT = Support(
     min_capability=(8, 0),
     dtypes=(torch.bfloat16, torch.float16),
     dims={"d_qk": (512, 576), "rope_dim": (64,)},
-    features=("fp8_cache", "extra_pool", "q_rope", "fp8_out", "signals", "max_sms", "batch_invariant"),
+    features=(
+        "fp8_cache",
+        "v41_cache",
+        "no_rope_cache",
+        "extra_pool",
+        "q_rope",
+        "q_rope_without_norm",
+        "fp8_out",
+        "fp8_out_block_32",
+        "signals",
+        "max_sms",
+        "batch_invariant",
+    ),
 )
 
 TRITON = Implementation(
@@ -164,6 +176,7 @@ PLUGIN = Plugin(
         for name, target, description in (
             ("prefill", "suites:prefill", "Sparse MLA prefill"),
             ("decode", "suites:decode", "Sparse MLA decode over FP8 caches"),
+            ("layouts", "suites:layouts", "Decode over the 528- and 288-byte caches, against V4's"),
             ("16-heads", "suites:few_heads", "Sparse MLA with 16 heads; FlashMLA is padded to 64"),
             ("fused", "suites:fused", "Sparse MLA with the norm, both rotations and FP8 output"),
             ("triton", "suites:portable", "Sparse MLA, the best backend against Triton"),

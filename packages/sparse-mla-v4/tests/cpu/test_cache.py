@@ -86,8 +86,11 @@ CACHE, SLOTS = allocate_cache(2, 4), torch.arange(3)
     ("call", "message"),
     [
         (lambda: allocate_cache(2, 0), "page_size is 0; it takes an int from 1"),
-        (lambda: allocate_cache(2, 4, "fp8"), "layout is 'fp8'; it takes 'v4', 'v3.2', 'index-fp8' or 'index-mxfp4'"),
-        (lambda: read_cache(CACHE[..., :500], SLOTS), r"it takes \[pages, P, 1, 584, 656, 132 or 68\]"),
+        (
+            lambda: allocate_cache(2, 4, "fp8"),
+            "layout is 'fp8'; it takes 'v4', 'v3.2', .* 'index-fp8' or 'index-mxfp4'",
+        ),
+        (lambda: read_cache(CACHE[..., :500], SLOTS), r"it takes \[pages, P, 1, 584, 656, 528, 288, 132 or 68\]"),
         (lambda: read_cache(CACHE[:, ::2], SLOTS), "cache has strides"),
         (lambda: read_cache(CACHE, SLOTS.float()), "slots has dtype float32"),
         (

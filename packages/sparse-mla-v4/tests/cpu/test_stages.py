@@ -236,7 +236,7 @@ STEM = {"q_gain": torch.ones(128), "kv_gain": torch.ones(128), "positions": AT, 
         (lambda: v4.insert_rows(CACHE, AT, ROWS, gain=ROWS[0].half()), "gain has dtype float16; it takes float32"),
         (
             lambda: v4.insert_rows(v4.allocate_cache(1, 1, "v3.2"), AT, ROWS),
-            r"it takes \[pages, P, 1, 584, 132 or 68\]",
+            r"it takes \[pages, P, 1, 584, 528, 288, 132 or 68\]",
         ),
         (lambda: v4.gather_rows(CACHE, AT, out=ROWS), "out has dtype float32; it takes bfloat16"),
         (lambda: v4.gather_index_keys(CACHE, AT), r"it takes \[pages, P, 1, 132 or 68\]"),

@@ -1,11 +1,14 @@
 """Rows of paged caches: their byte layouts, quantisation and rotation. Nothing here waits for the device."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-FP8_MAX, OUTPUT_BLOCK, OUTPUT_FLOOR = 448.0, 128, 1e-10
+from attn_core._dispatch.errors import one_of
+
+FP8_MAX, FP4_MAX, OUTPUT_BLOCK, OUTPUT_FLOOR = 448.0, 6.0, 128, 1e-10
 VALUE_DIM = 512
 """A row's value is its first channels, up to so many."""
 BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
@@ -13,10 +16,14 @@ BYTES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 
 @dataclass(frozen=True)
 class Layout:
+    """A page holds the first `data_bytes` of all its rows, and then their other `scale_bytes`."""
+
+    name: str
     channels: int
     data_bytes: int
     scale_bytes: int
-    """A page holds all its rows' data, and then all their scales."""
+    decode: Callable[[Tensor], Tensor]
+    """From the bytes of whole rows to their channels in fp32."""
 
     @property
     def row_bytes(self) -> int:
@@ -28,10 +35,25 @@ class Layout:
         data, scales = cache.flatten(1).split([rows * self.data_bytes, rows * self.scale_bytes], dim=1)
         return data.unflatten(1, (rows, self.data_bytes)), scales.unflatten(1, (rows, self.scale_bytes))
 
+    def read(self, cache: Tensor, slots: Tensor) -> Tensor:
+        """bf16 rows of a [pages, P, bytes] cache that has some. A slot out of range gives zeros."""
+        return self.decode(torch.cat([gather(part, slots) for part in self.parts(cache)], dim=-1)).bfloat16()
 
-V4 = Layout(channels=512, data_bytes=576, scale_bytes=8)
-V32 = Layout(channels=576, data_bytes=656, scale_bytes=0)
-BY_ROW_BYTES = {layout.row_bytes: layout for layout in (V4, V32)}
+
+def layout_of(name: str, cache: Tensor, argument: str, layout: object, layouts: Iterable[Layout]) -> Layout:
+    """Which of `layouts` a cache of bytes has. `layout` is its name, or None if the size of a row tells for certain."""
+    shape, layouts = tuple(cache.shape), list(layouts)
+    named = [each for each in layouts if layout is None or layout == each.name]
+    if not named and layout is not None:
+        raise ValueError(f"{argument} is {layout!r}; here it takes {one_of(repr(each.name) for each in layouts)}")
+    fitting = [each for each in named if shape[2:] == (1, each.row_bytes)]
+    if not fitting:
+        sizes = one_of(dict.fromkeys(each.row_bytes for each in named))
+        raise ValueError(f"{name} has shape {shape}; it takes [pages, P, 1, {sizes}]")
+    if len(fitting) > 1:
+        names = one_of(repr(each.name) for each in fitting)
+        raise ValueError(f"{argument} is None, and rows of {shape[3]} bytes can have several layouts; it takes {names}")
+    return fitting[0]
 
 
 def has_whole_pages(cache: Tensor) -> bool:
@@ -71,23 +93,45 @@ def from_fp8(codes: Tensor, scales: Tensor) -> Tensor:
     return (blocks * scales[..., None]).flatten(-2)
 
 
-def decode(layout: Layout, data: Tensor, scales: Tensor) -> Tensor:
-    """bf16 [..., channels] from the bytes of V4 or V3.2 rows."""
-    if layout == V4:
-        latent = from_fp8(data[..., :448], scale_of(scales[..., :7]))
-    else:
-        latent = from_fp8(data[..., :512], data[..., 512:528].view(torch.float32))
-    return torch.cat([latent.bfloat16(), data[..., -128:].view(torch.bfloat16)], dim=-1)
+def from_fp4(codes: Tensor, scales: Tensor) -> Tensor:
+    """fp32, from bytes of two e2m1 codes, the even channel's low, and one fp32 scale for each block of channels."""
+    nibbles = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).unflatten(-1, (scales.shape[-1], -1))
+    index = (nibbles & 7).float()
+    size = torch.where(index <= 4, index / 2, torch.where(index <= 6, index - 2, FP4_MAX))
+    return (size.where(nibbles < 8, -size) * scales[..., None]).flatten(-2)
 
 
-def read_rows(cache: Tensor, slots: Tensor) -> Tensor:
-    """The rows of a [pages, P, width] cache at slots that are in range."""
-    page, row = slots // cache.shape[1], slots % cache.shape[1]
-    if cache.dtype != torch.uint8:
-        return cache[page, row]
-    layout = BY_ROW_BYTES[cache.shape[2]]
-    data, scales = layout.parts(cache)
-    return decode(layout, data[page, row], scales[page, row])
+def _decode_v4(rows: Tensor) -> Tensor:
+    latent = from_fp8(rows[..., :448], scale_of(rows[..., 576:583]))
+    return torch.cat([latent, rows[..., 448:576].view(torch.bfloat16).float()], dim=-1)
+
+
+def _decode_v32(rows: Tensor) -> Tensor:
+    latent = from_fp8(rows[..., :512], rows[..., 512:528].view(torch.float32))
+    return latent if rows.shape[-1] == 528 else torch.cat([latent, rows[..., 528:].view(torch.bfloat16).float()], -1)
+
+
+def _decode_v41(rows: Tensor) -> Tensor:
+    return from_fp8(rows[..., :512], scale_of(rows[..., 512:]))
+
+
+def _decode_v41_fp4(rows: Tensor) -> Tensor:
+    return from_fp4(rows[..., :256], rows[..., 256:].view(torch.float8_e4m3fn).float())
+
+
+LAYOUTS = {
+    each.name: each
+    for each in (
+        Layout("v4", 512, 576, 8, _decode_v4),
+        Layout("v3.2", 576, 656, 0, _decode_v32),
+        Layout("v3.2-no-rope", 512, 528, 0, _decode_v32),
+        Layout("v4.1", 512, 528, 0, _decode_v41),
+        Layout("v4.1-split", 512, 512, 16, _decode_v41),
+        Layout("v4.1-fp4", 512, 288, 0, _decode_v41_fp4),
+        Layout("v4.1-fp4-split", 512, 256, 32, _decode_v41_fp4),
+    )
+}
+"""Those that `sparse_mla` reads."""
 
 
 def _in_range(pages: Tensor, slots: Tensor) -> Tensor:

@@ -43,18 +43,21 @@ def _listed(cache: Tensor, indices: Tensor, lengths: Tensor | None) -> Tensor:
 
 def _can_decode(call: SparseMlaArgs) -> bool:
     """Its FP8 kernel gives no largest logits, has a second pool only for V4's rows, and steps through pages by rows."""
-    stores = [cache for cache, _, _ in call.pools()]
+    stores = [pool.cache for pool in call.pools()]
     if call.max_logits is not None or not all(cache.dtype == torch.uint8 and cache.numel() for cache in stores):
         return False
-    layout = caches.BY_ROW_BYTES[stores[0].shape[2]]
-    return (len(stores) == 1 or layout == caches.V4) and not any(x.stride(0) % layout.data_bytes for x in stores)
+    layout = caches.LAYOUTS[call.layout]
+    return (len(stores) == 1 or call.layout == "v4") and not any(x.stride(0) % layout.data_bytes for x in stores)
 
 
 def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
     """out, lse and, if the call wants them, the largest logits."""
     (cache, *_), *others = pools = call.pools()
     if _can_decode(call):
-        (cache, indices), (extra, extra_indices), *_ = *((x[0][:, :, None], _listed(*x)) for x in pools), (None, None)
+        (cache, indices), (extra, extra_indices), *_ = (
+            *((x[0][:, :, None], _listed(*x[:3])) for x in pools),
+            (None, None),
+        )
         out, lse = _decode(
             q[:, None],
             cache,
@@ -72,7 +75,7 @@ def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
         return out[:, 0], lse[..., 0]
     if not others and cache.dtype == q.dtype and cache.is_contiguous() and cache.numel():
         out, top, lse = _prefill(
-            q, cache.flatten(0, 1)[:, None], _listed(*pools[0]), call.scale, caches.VALUE_DIM, sink
+            q, cache.flatten(0, 1)[:, None], _listed(*pools[0][:3]), call.scale, caches.VALUE_DIM, sink
         )
         return out, lse, top
 

@@ -105,10 +105,10 @@ class MlaShape:
         pages, device = -(-self.keys // _PAGE), generator.device
         if not self.fp8_cache:
             return torch.randn(pages, _PAGE, 1, self.d_qk, generator=generator, device=device, dtype=self.dtype)
-        layout = caches.V4 if self.d_qk == caches.V4.channels else caches.V32
+        layout = caches.LAYOUTS["v4" if self.d_qk == caches.VALUE_DIM else "v3.2"]
         # Each of these bytes makes a finite number of moderate size, as a code and as a part of a bf16 or an fp32.
         cache = torch.randint(56, 64, (pages, _PAGE, 1, layout.row_bytes), generator=generator, device=device).byte()
-        if layout is caches.V4:
+        if layout.name == "v4":
             cache.flatten(1)[:, _PAGE * layout.data_bytes :] = 127  # scales of 1
         return cache
 

@@ -57,14 +57,14 @@ struct Epilogue {
       }
     }
 
-    // Quantise, with one exponent for each 128 channels.
+    // Quantise, 128 channels at a time.
     for_each_head([&](int half, int head, bool exists) {
       uint8_t* codes = p.results.fp8_values.at(item.row, head) + first_channel;
-      uint8_t* exponents = reinterpret_cast<uint8_t*>(p.results.fp8_scales.at(item.row, head)) + first_channel / 128;
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const uint32_t exponent = quantise(sum + 64 * block + 2 * half, codes + 128 * block, exists);
-        if (exists && lane_id() % 4 == 0) exponents[block] = exponent;
+        const uint32_t exponents = quantise(sum + 64 * block + 2 * half, codes + 128 * block, exists);
+        uint8_t* place = p.results.exponents(item.row, head, first_channel / 128 + block);
+        if (const uint32_t i = lane_id() % 4; exists && (p.results.is_by_32 || i == 0)) place[i] = exponents >> 8 * i;
       }
     });
   }
@@ -80,13 +80,21 @@ struct Epilogue {
     }
   }
 
-  // Quantises 128 channels of a head, whose pairs are four elements apart in x, and returns their exponent.
-  __device__ static uint32_t quantise(const float* x, uint8_t* codes, bool exists) {
-    // The block's exponent, from its largest magnitude.
-    float largest = 0;
+  // Quantises 128 channels of a head, whose pairs are four elements apart in x. Returns the exponent of each 32.
+  __device__ uint32_t quantise(const float* x, uint8_t* codes, bool exists) const {
+    // The exponents, from the largest magnitudes.
+    const auto largest = [&](int first) {
+      const auto pair = [&](int i) { return fmaxf(fabsf(x[first + 4 * i]), fabsf(x[first + 4 * i + 1])); };
+      return fmaxf(fmaxf(pair(0), pair(1)), fmaxf(pair(2), pair(3)));
+    };
+    uint32_t exponents = 0;
+    if (p.results.is_by_32) {
 #pragma unroll
-    for (int i = 0; i < 64; i += 4) largest = fmaxf(largest, fmaxf(fabsf(x[i]), fabsf(x[i + 1])));
-    const uint32_t exponent = output_exponent(quad_max(largest));
+      for (int i = 0; i < 4; ++i) exponents |= output_exponent(quad_max(largest(16 * i))) << 8 * i;
+    } else {
+      exponents = output_exponent(quad_max(fmaxf(fmaxf(largest(0), largest(16)), fmaxf(largest(32), largest(48))))) *
+                  0x01010101;
+    }
 
     // Convert to e4m3, and transpose within the quad, so that each lane stores 16 consecutive channels.
 #pragma unroll
@@ -95,6 +103,7 @@ struct Epilogue {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float* y = x + 32 * run + 8 * j;
+        const uint32_t exponent = exponents >> 8 * (2 * run + j / 2) & 255;
         words[j] = to_e4m3(y[0], y[1], exponent) | to_e4m3(y[4], y[5], exponent) << 16;
       }
       // Word j now has pair j of the lane's first eight channels in its low half, and of the others in its high half.
@@ -103,7 +112,7 @@ struct Epilogue {
                         __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
       if (exists) __stcs(reinterpret_cast<uint4*>(codes) + 4 * run + lane_id() % 4, bytes);
     }
-    return exponent;
+    return exponents;
   }
 };
 

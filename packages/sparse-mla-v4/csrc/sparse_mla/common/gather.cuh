@@ -6,7 +6,8 @@
 
 namespace attn::mla {
 
-template <class Ring>
+// `Formats` are the quantised ones that it can meet.
+template <class Ring, class... Formats>
 class Gather {
   static constexpr uint32_t kTogether = Ring::kStepStages, kStepRows = kTogether * kStageRows;
 
@@ -21,7 +22,7 @@ class Gather {
  public:
   __device__ Gather(const Params& params, Ring& ring) : p_(params), ring_(ring), writer_(ring) {}
 
-  __device__ void run() {
+  __device__ __forceinline__ void run() {
     for (uint32_t number = Ring::first_item(), turn = 0; number < p_.items; number += Ring::item_stride(), ++turn) {
       const Item item = Ring::item(p_, number);
       const bool has_query = await(item.row);
@@ -46,7 +47,7 @@ class Gather {
         if (tile + kBatchTiles > last && next < p_.items) prefetch_indices(p_.item(next).row);
 #pragma unroll 1
         for (int of_batch = 0; of_batch < kBatchTiles && tile <= last; ++of_batch, ++tile) {
-          copy_keys(rows, of_batch, p_.pools[tiles.pool(tile)].is_fp8, tile == last);
+          copy_keys(rows, of_batch, p_.pools[tiles.pool(tile)].layout.format, tile == last);
         }
       }
     }
@@ -110,7 +111,7 @@ class Gather {
         if (first == 0) (is_output ? rotations.has_out : rotations.has_q) = cos_sin;
       }
       Ring::kCtas > 1 ? writer_.copy_bf16(rows, stage % 2, stage / 2) : writer_.copy_bf16(rows, stage);
-      writer_.commit(false);
+      writer_.commit(Format::kBf16);
     }
   }
 
@@ -130,29 +131,43 @@ class Gather {
     int page, row;
     pool.page_rows(page, row, is_valid ? slot : 0);
     const uint8_t* start = is_valid ? pool.cache + page * pool.page_bytes : reinterpret_cast<const uint8_t*>(p_.q.data);
-    const uint8_t* data = start + row * pool.row_bytes;
-    const uint8_t* scales = Ring::kDim == 512 && is_valid ? start + pool.scales_offset + 8 * row : data + 512;
+    const uint8_t* data = start + pool.layout.data_of(row);
+    const uint8_t* scales = Ring::kDim == 512 && is_valid ? start + pool.layout.scales_of(row) : data + 512;
     return {data, scales, __ballot_sync(kWholeWarp, is_valid)};
   }
 
   // Fills the next stage with a tile of keys, its mask, and whether it ends the item.
-  __device__ void copy_keys(const Rows& rows, int of_batch, bool is_fp8, bool is_last) {
+  __device__ void copy_keys(const Rows& rows, int of_batch, Format format, bool is_last) {
     TileInfo& info = ring_.infos[writer_.claim()];
     const uint32_t thread = fresh_thread();
     if (thread % 32 == 0) reinterpret_cast<uint8_t*>(&info.valid)[thread / 32] = rows.valid >> 8 * of_batch;
     if (thread == 0) info.is_last = is_last;
-    if (is_fp8) {
-      writer_.copy_fp8(rows, of_batch);
-    } else {
+    if (format == Format::kBf16) {
       writer_.copy_bf16(rows, of_batch);
+    } else {
+      writer_.copy_codes(rows, of_batch, format);
     }
-    writer_.commit(is_fp8);
+    writer_.commit(format);
   }
 
   const Params& p_;
   Ring& ring_;
-  StageWriter<Ring> writer_;
+  StageWriter<Ring, Formats...> writer_;
   uint32_t questions_ = 0;
 };
+
+// Each model's formats have code of their own. With all formats in one loop, a decode takes up to 8% longer.
+template <class Ring>
+__device__ __forceinline__ void gather(const Params& p, Ring& ring) {
+  if constexpr (Ring::kDim > 512) {
+    Gather<Ring, V32Format<Ring::kDim>>(p, ring).run();
+  } else if (!(p.formats & ~bit_of(Format::kV4))) {
+    Gather<Ring, V4Format>(p, ring).run();
+  } else if (!(p.formats & ~(bit_of(Format::kV41) | bit_of(Format::kV41Fp4)))) {
+    Gather<Ring, V41Format, V41Fp4Format>(p, ring).run();
+  } else {
+    Gather<Ring, V32Format<Ring::kDim>, V4Format, V41Format, V41Fp4Format>(p, ring).run();
+  }
+}
 
 }  // namespace attn::mla

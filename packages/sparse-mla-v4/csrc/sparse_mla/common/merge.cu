@@ -19,17 +19,19 @@ __device__ float warp_max(float x) {
   return x;
 }
 
-// Turns the rotary channels back, and quantises with one exponent for the warp's 128 channels.
+// Turns the rotary channels back, and quantises with one exponent for the 128 channels of a warp or the 32 of eight lanes.
 __device__ void store_fp8(const Results& results, int row, int head, int channel, float2 low, float2 high) {
   const float* cos_sin = results.rotation.of(row);
   if (const int pair = (channel - (kValueDim - kRotaryDim)) / 2; cos_sin && pair >= 0) {
     low = rotated<-1>(low, cos_sin, pair), high = rotated<-1>(high, cos_sin, pair + 1);
   }
   const float mine = fmaxf(fmaxf(fabsf(low.x), fabsf(low.y)), fmaxf(fabsf(high.x), fabsf(high.y)));
-  const uint32_t exponent = __reduce_max_sync(kWholeWarp, output_exponent(mine));
+  const uint32_t team = results.is_by_32 ? 255u << lane_id() / 8 * 8 : kWholeWarp;
+  const uint32_t exponent = __reduce_max_sync(team, output_exponent(mine));
   *reinterpret_cast<uint32_t*>(results.fp8_values.at(row, head) + channel) =
       to_e4m3(low.x, low.y, exponent) | to_e4m3(high.x, high.y, exponent) << 16;
-  if (lane_id() == 0) reinterpret_cast<uint8_t*>(results.fp8_scales.at(row, head))[channel / 128] = exponent;
+  if (lane_id() % (results.is_by_32 ? 8 : 32) == 0)
+    results.exponents(row, head, channel / 128)[lane_id() / 8] = exponent;
 }
 
 __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_constant__ MergeParams p) {

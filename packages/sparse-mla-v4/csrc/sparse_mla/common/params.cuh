@@ -6,6 +6,7 @@
 #include <cutlass/numeric_types.h>
 
 #include "attn/common/launch.cuh"
+#include "common/layout.cuh"
 
 namespace attn::mla {
 
@@ -39,11 +40,10 @@ struct ByGroup {
 
 struct Pool {
   const uint8_t* cache;
-  int64_t page_bytes, row_bytes;  // strides of a row's data
-  int64_t scales_offset;          // V4: from a page's start to its scales
+  int64_t page_bytes;
+  Layout layout;
   cutlass::FastDivmod page_rows;
   uint32_t slots;
-  bool is_fp8;
 
   const int* indices;
   int64_t index_stride;
@@ -103,6 +103,12 @@ struct Results {
   ByGroup<uint8_t> fp8_values;
   ByGroup<uint32_t> fp8_scales;
   Rotation rotation;  // undone before quantising
+  bool is_by_32;      // channels to an exponent, or else 128
+
+  // Where the exponents of a head's channels from 128 x `block` on go: four of them, or one.
+  __device__ uint8_t* exponents(int row, int head, int block) const {
+    return reinterpret_cast<uint8_t*>(fp8_scales.at(row, head)) + block * (is_by_32 ? fp8_scales.head_stride : 1);
+  }
 };
 
 // With several splits, each takes an even share of a query's selection, and the merge kernel joins them.
@@ -120,7 +126,9 @@ struct Params {
   ByHead<const Bf16> q;
   Rotation q_rotation;
   float q_eps, scale_log2;
+  bool q_norm;
   Pool pools[2];
+  uint32_t formats;  // the pools' quantised ones, by `bit_of`
   Signals signals;
   Results results;
   Partials partials;

@@ -60,16 +60,11 @@ struct Ring {
   static constexpr uint32_t kSteps = kSteps_, kStepStages = kStepStages_, kCtas = kCtas_;
   static constexpr uint32_t kStages = kSteps * kStepStages;
   // A side has 256 channels. Those beyond 512 are in both.
-  static constexpr int kDim = kDim_, kPanels = kDim / 64 - 4 * (kCtas - 1), kScaleWords = (kDim == 512 ? 2 : 4) / kCtas;
-
-  struct alignas(4 * kScaleWords) Scales {
-    uint32_t words[kScaleWords];
-  };
+  static constexpr int kDim = kDim_, kPanels = kDim / 64 - 4 * (kCtas - 1);
 
   Panel<kStepStages * kStageRows> steps[kSteps][kStepPanels];
-  Scales scales[kStages][kStageRows];  // of FP8 rows
   TileInfo infos[kStages];
-  // An item takes at least two steps, which limits how far the gather warps get ahead of a epilogue.
+  // An item takes at least two steps, which limits how far the gather warps get ahead of an epilogue.
   Rotations turns[kStages / 2 + 2];
   uint32_t answer;                // from one gather thread to the others
   uint32_t votes[2 * kCtas - 1];  // and from that of the other CTA

@@ -45,11 +45,11 @@ class OnlineSoftmax {
   __device__ void reset(float scale_log2) { heads_[0] = heads_[1] = {{kNoOffset, 0}, scale_log2, -kInfinity}; }
 
   // The norm is not applied to Q, but to the scale of its scores.
-  __device__ void normalise(const Squares& squares, int channels, float eps) {
+  __device__ void normalise(const Squares& squares, int channels, const Params& p) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // The floor keeps the scores of an all-zero head finite when eps is 0.
-      const float mean = fmaf(quad_sum(squares.of_head[half]), 1.0f / channels, eps);
+      const float sum = quad_sum(squares.of_head[half]), mean = p.q_norm ? fmaf(sum, 1.0f / channels, p.q_eps) : 1;
       heads_[half].scale *= rsqrtf(fmaxf(mean, cuda::std::numeric_limits<float>::min()));
     }
   }

@@ -1,11 +1,11 @@
 // How the gather warpgroup fills the ring.
 //
-// Copies are asynchronous. The codes of two panels of an FP8 row land in the first of those panels, and the
-// warp that copied them widens them in place, kLag stages later. So they need no other room.
+// Copies are asynchronous. The codes of two panels of an FP8 row, or of four of an FP4 row, land in the first of those
+// panels, and the scales in panel 1. The warp that copied them widens them in place, kLag stages later.
 #pragma once
 
 #include "attn/sm80/async_copy.cuh"
-#include "common/fp8.cuh"
+#include "formats.cuh"
 #include "pipeline.cuh"
 
 namespace attn::mla {
@@ -19,17 +19,22 @@ struct Rows {
   uint32_t valid;                // a bit for each lane
 };
 
-template <class Ring>
+template <class Ring, class... Formats>
 class StageWriter {
   static constexpr int kPanels = Ring::kPanels, kLag = Ring::kStages > 3 ? 2 : 1;
-  static constexpr bool kIsV4 = Ring::kDim == 512;
-  static constexpr int kRotaryOffset = kIsV4 ? 448 : 528;
-  static constexpr uint32_t kIsPending = 16;
-  // The last panel of an FP8 row is rotary and not coded, but for the first side of a V4 row.
-  static constexpr bool kMayAllBeCoded = kIsV4 && Ring::kCtas > 1;
-  static constexpr int kMostCoded = kPanels - !kMayAllBeCoded;
+  static_assert(Ring::kStages <= 16, "a pending stage's number shares a byte with its format");
 
-  __device__ static int coded_panels() { return kPanels - (!kMayAllBeCoded || Ring::side()); }
+  // This CTA's share of a format's rows. Rotary channels that are not coded are the last panel of the last side,
+  // or beyond 512 channels of both sides.
+  template <class F>
+  struct Share {
+    static constexpr int kPanelBytes = 4 * sizeof(typename F::Codes), kPanelsTogether = 128 / kPanelBytes;
+    static constexpr int kScaleBytes = F::kScaleBytes / Ring::kCtas;
+    static constexpr bool kMayAllBeCoded = !F::kRotaryOffset || (Ring::kDim == 512 && Ring::kCtas > 1);
+    static constexpr int kMostCoded = kPanels - !kMayAllBeCoded;
+
+    __device__ static int coded_panels() { return kPanels - (F::kRotaryOffset && (!kMayAllBeCoded || Ring::side())); }
+  };
 
  public:
   __device__ explicit StageWriter(Ring& ring) : ring_(ring) {}
@@ -49,28 +54,17 @@ class StageWriter {
     });
   }
 
-  __device__ void copy_fp8(const Rows& rows, uint32_t tile) {
-    const uint32_t thread = fresh_thread();
-    for_each_chunk(rows, tile, [&](auto copy) {
-#pragma unroll
-      for (int panel = 0; panel < kMostCoded; panel += 2) {
-        if (panel + 1 < coded_panels() || thread % 8 < 4) copy(panel, 256 * Ring::side() + 64 * panel);
-      }
-      if (coded_panels() < kPanels) copy(kPanels - 1, kRotaryOffset);
-    });
-    auto& scales = ring_.scales[next_.index()][row_of(thread)];
-    if (thread % 32 / 8 == tile) {
-      copy_async<sizeof(scales)>(&scales, rows.scales + sizeof(scales) * Ring::side(), rows.valid >> thread % 32 & 1);
-    }
+  __device__ void copy_codes(const Rows& rows, uint32_t tile, Format format) {
+    with_format<Formats...>(format, [&]<class F>(F*) { copy_codes<F>(rows, tile); });
   }
 
   // Ends the copies into the claimed stage.
-  __device__ void commit(bool is_fp8) {
-    if (!is_fp8) {
+  __device__ void commit(Format format) {
+    if (format == Format::kBf16) {
       filled(next_.index()).arrive_after_copies();
       filled(next_.index()).arrive();
     }
-    shift(is_fp8 ? kIsPending | next_.index() : 0);
+    shift(16 * uint32_t(format) | next_.index());
     next_.advance();
   }
 
@@ -107,37 +101,58 @@ class StageWriter {
     }
   }
 
+  template <class F>
+  __device__ void copy_codes(const Rows& rows, uint32_t tile) {
+    using S = Share<F>;
+    const uint32_t thread = fresh_thread();
+    for_each_chunk(rows, tile, [&](auto copy) {
+#pragma unroll
+      for (int panel = 0; panel < S::kMostCoded; panel += S::kPanelsTogether) {
+        if (panel + 1 < S::coded_panels() || thread % 8 < 4) copy(panel, (4 * Ring::side() + panel) * S::kPanelBytes);
+      }
+      if (S::coded_panels() < kPanels) copy(kPanels - 1, F::kRotaryOffset);
+    });
+    if (thread % 32 / 8 != tile) return;
+#pragma unroll
+    for (int offset = 0; offset < S::kScaleBytes; offset += 16) {
+      copy_async<(S::kScaleBytes < 16 ? S::kScaleBytes : 16)>(
+          ring_.chunk(next_.index(), 1, row_of(thread), offset / 16),
+          rows.scales + S::kScaleBytes * Ring::side() + offset, rows.valid >> thread % 32 & 1);
+    }
+  }
+
   __device__ void shift(uint32_t newest) {
     asm volatile("cp.async.commit_group;" ::: "memory");
-    const uint32_t oldest = pending_ & 255, stage = oldest % kIsPending;
+    const uint32_t oldest = pending_ & 255, stage = oldest % 16;
     pending_ = pending_ >> 8 | newest << 8 * (kLag - 1);
-    if (!(oldest & kIsPending)) return;
+    if (Format(oldest / 16) == Format::kBf16) return;
     asm volatile("cp.async.wait_group %0;" ::"n"(kLag) : "memory");
     __syncwarp();
-    widen(stage);
+    with_format<Formats...>(Format(oldest / 16), [&]<class F>(F*) { widen<F>(stage); });
     filled(stage).arrive(2);
   }
 
+  template <class F>
   __device__ void widen(uint32_t stage) {
+    using S = Share<F>;
+    using Codes = typename F::Codes;
     const uint32_t thread = fresh_thread(), row = row_of(thread), quarter = thread % 32 / 8;
-    const auto scales = ring_.scales[stage][row];
-    const auto codes_of = [&](int panel) { return *ring_.chunk(stage, panel & ~1, row, panel % 2 * 4 + quarter); };
-    // Backwards, so that the codes of two panels have been read before the first of them is overwritten.
-    uint4 ahead = codes_of(kMostCoded - 1);
+    const F scales([&](int number) { return ring_.chunk(stage, 1, row, number); }, quarter);
+    const auto codes_of = [&](int panel) {
+      const uint32_t later = panel % S::kPanelsTogether, piece = 4 * later + quarter, of_chunk = 16 / sizeof(Codes);
+      return reinterpret_cast<const Codes*>(ring_.chunk(stage, panel - later, row, piece / of_chunk))[piece % of_chunk];
+    };
+    // Backwards, so that a panel's codes or scales have been read before it is overwritten.
+    Codes ahead = codes_of(S::kMostCoded - 1);
 #pragma unroll
-    for (int panel = kMostCoded - 1; panel >= 0; --panel) {
-      const uint4 codes = ahead;
+    for (int panel = S::kMostCoded - 1; panel >= 0; --panel) {
+      const Codes codes = ahead;
       if (panel > 0) ahead = codes_of(panel - 1);
-      if (panel >= coded_panels()) continue;
-      const auto scale = [&] {
-        if constexpr (kIsV4)
-          return PowerOfTwo(scales.words[panel / 4] >> panel % 4 * 8 & 255);
-        else
-          return __uint_as_float(scales.words[panel / 2]);
-      }();
+      if (panel >= S::coded_panels()) continue;
       if (panel % 2 == 0) __syncwarp();
-      *ring_.chunk(stage, panel, row, 2 * quarter) = from_e4m3(codes.x, codes.y, scale);
-      *ring_.chunk(stage, panel, row, 2 * quarter + 1) = from_e4m3(codes.z, codes.w, scale);
+      const Channels16 channels = scales.widen(codes, panel);
+      *ring_.chunk(stage, panel, row, 2 * quarter) = channels.first;
+      *ring_.chunk(stage, panel, row, 2 * quarter + 1) = channels.second;
     }
   }
 

@@ -266,7 +266,7 @@ class Score {
     sync_partner();
     const uint32_t of_quad = lane_id() % 4;
     const auto part = [&](int which) { return of_quad < 2 ? shared_.squares[of_quad][head(which)] : 0; };
-    softmax_.normalise({part(0), part(1)}, Memory::kDim, p_.q_eps);
+    softmax_.normalise({part(0), part(1)}, Memory::kDim, p_);
   }
 
   // Returns the sum of the squares, and rotates unless `cos_sin` is null.
@@ -429,7 +429,7 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_mla_sm100(const __grid_con
     run_epilogue(p, shared);
   } else if (role == 2) {
     cutlass::arch::warpgroup_reg_dealloc<88>();
-    Gather(p, shared.ring).run();
+    gather(p, shared.ring);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<56>();
     if (warp == kMmaWarp && cute::elect_one_sync()) MmaIssuer(p, shared).run();

@@ -83,7 +83,7 @@ class Narrow {
       stage[step / 4].load(operand_row(), operand_chunk(step % 4), words);
       squares.add(words, 4);
     }
-    softmax_.normalise(squares, kDim, p_.q_eps);
+    softmax_.normalise(squares, kDim, p_);
 #pragma unroll
     for (int i = 0; i < 2; ++i) rotate_operand(q_ + 8 * (kPanels - 1) + 4 * i, rotations.q, 2 * side() + i);
   }
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(256, 2) sparse_mla_narrow(const __grid_constan
     Narrow<kDim>(p, ring).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<56>();
-    Gather(p, ring).run();
+    gather(p, ring);
   }
 }
 

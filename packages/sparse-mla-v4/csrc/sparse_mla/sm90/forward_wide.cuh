@@ -7,7 +7,7 @@
 //   Warps  Role    Regs  Work
 //   0-3    score   152   Q in registers, but for its last channels: S = Q K^T, softmax, P to shared memory
 //   4-11   value   160   256 channels a warpgroup: O += P V, and the epilogue, while the next item starts
-//   12-15  gather  40    waits for ready flags, copies rows asynchronously, widens FP8 rows in place
+//   12-15  gather  40    waits for ready flags, copies rows asynchronously, widens quantised rows in place
 //
 //   Barrier           Signalled by  Meaning
 //   weights_ready[i]  score         slot i holds a tile's P and factors
@@ -123,7 +123,9 @@ class Score {
   __device__ void take_query(bool has_second, const Rotations& rotations) {
     const uint32_t first = wait_stage(), second = has_second ? wait_stage() : first;
     auto& stage = ring_.steps[uniform(threadIdx.x / 64) ? second : first];
-    const uint32_t row = head_row() % kStageRows;
+    // Addresses that were computed once for all items would take registers from the mainloop.
+    const uint32_t lane = fresh_thread() % 32, head = fresh_thread() / 32 * 16 + operand_row(lane),
+                   row = head % kStageRows;
     const bool is_raw = uniform(rotations.has_q);
     Squares squares;
 
@@ -134,7 +136,7 @@ class Score {
     for (int panel = kRegisterPanels; panel < kPanels; ++panel) {
       uint32_t words[16];
 #pragma unroll
-      for (int step = 0; step < 4; ++step) stage[panel].load(row, operand_chunk(step), words + 4 * step);
+      for (int step = 0; step < 4; ++step) stage[panel].load(row, operand_chunk(step, lane), words + 4 * step);
       if (is_raw) {
         squares.add(words, 16);
 #pragma unroll
@@ -143,14 +145,14 @@ class Score {
       }
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        shared_.q_tail[panel - kRegisterPanels].store(head_row(), operand_chunk(step), words + 4 * step);
+        shared_.q_tail[panel - kRegisterPanels].store(head, operand_chunk(step, lane), words + 4 * step);
       }
     }
 
     // The others stay in registers.
 #pragma unroll
     for (int step = 0; step < 4 * kRegisterPanels; ++step)
-      stage[step / 4].load(row, operand_chunk(step % 4), q_ + 4 * step);
+      stage[step / 4].load(row, operand_chunk(step % 4, lane), q_ + 4 * step);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     sync<NamedBarrier::kScore>();
     ring_.free[first].arrive(2);
@@ -159,7 +161,7 @@ class Score {
     softmax_.reset(p_.scale_log2);
     if (!is_raw) return;
     squares.add(q_, 16 * kRegisterPanels);
-    softmax_.normalise(squares, kDim, p_.q_eps);
+    softmax_.normalise(squares, kDim, p_);
   }
 
   // Leaves the next tile's scores in `scores_`, and claims a slot. `meanwhile(step)` follows each step.
@@ -168,7 +170,7 @@ class Score {
     const uint32_t stage = next_.index();
     ring_.filled[stage].wait_unless(is_filled, next_.parity());
     // Widened rows come from ordinary stores. Copied ones need only their barrier, as in FlashAttention-3.
-    if (p_.pools[0].is_fp8 | p_.pools[1].is_fp8) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    if (p_.formats) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     next_.advance();
     wgmma::pin(q_);
     wgmma::pin(scores_);
@@ -396,7 +398,7 @@ __global__ void __launch_bounds__(512, 1) sparse_mla_wide(const __grid_constant_
     Value<kDim>(p, params.out, shared).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kGatherRegisters>();
-    Gather(p, shared.ring).run();
+    gather(p, shared.ring);
   }
 }
 

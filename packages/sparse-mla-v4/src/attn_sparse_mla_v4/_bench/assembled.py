@@ -17,6 +17,7 @@ from attn_sparse_mla_v4._ops.transform import transformed
 
 Operand = tuple[Tensor, Tensor]
 _EPS, _MEMBERS, _PAGE = 1e-6, 2 * CSA, 64
+_BY_ROW_BYTES = {584: _codecs.CODECS["v4"], 132: _codecs.CODECS["index-fp8"], 68: _codecs.CODECS["index-mxfp4"]}
 
 
 def operand(x: Tensor) -> Operand:
@@ -35,7 +36,7 @@ def _stem(
 
 def _write(memory: Tensor, starts: Tensor, rows: Tensor, row_bytes: int) -> None:
     """`memory` is a cache's bytes, and `starts` has those of each row's data and scales."""
-    parts = _codecs.BY_ROW_BYTES[row_bytes].encode(rows)
+    parts = _BY_ROW_BYTES[row_bytes].encode(rows)
     offsets = [
         start[:, None] + torch.arange(part.shape[1], device=rows.device)
         for start, part in zip(starts, parts, strict=True)
@@ -83,7 +84,7 @@ def _output(out: Tensor, positions: Tensor, cos_sin: Tensor, groups: int) -> Ope
 
 def _where(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     """The first two arguments of `_write`."""
-    layout, page, row = _codecs.BY_ROW_BYTES[cache.shape[3]].layout, slots // cache.shape[1], slots % cache.shape[1]
+    layout, page, row = _BY_ROW_BYTES[cache.shape[3]].layout, slots // cache.shape[1], slots % cache.shape[1]
     offsets = torch.stack([row * layout.data_bytes, cache.shape[1] * layout.data_bytes + row * layout.scale_bytes])
     return cache.new_empty(0).set_(cache.untyped_storage()), page * cache.stride(0) + offsets
 
@@ -201,8 +202,7 @@ class Assembled:
         run, config = self._compiled, self._workload.config
         main, index = (each.entries.cache for each in self._layer.compressed)
         codes, scales = (
-            part[self._table[0]].flatten(0, 1)
-            for part in _codecs.BY_ROW_BYTES[index.shape[3]].layout.parts(index[:, :, 0])
+            part[self._table[0]].flatten(0, 1) for part in _BY_ROW_BYTES[index.shape[3]].layout.parts(index[:, :, 0])
         )
         keys = codes.view(torch.float8_e4m3fn), scales.view(torch.float32)[:, 0]
         logits = self._deep_gemm.fp8_mqa_logits(index_q, keys, weights, self._zeros, self._counts, clean_logits=False)

@@ -47,6 +47,22 @@ def _suite(shapes: Sequence[Shape], device: torch.device, rival: str | None = No
     return Suite(races=[partial(_race, shape, device, rivals) for shape in shapes], notes=[] if rival else [note])
 
 
+def _layout_race(shape: Shape, device: torch.device) -> Race:
+    workloads = {"newer": Workload(shape, device), "v4": Workload(replace(shape, layouts=("v4", "v4")), device)}
+    return Race(
+        label=f"{shape.label}, {' + '.join(dict.fromkeys(shape.layouts))}",
+        contenders={name: partial(workload.run, None) for name, workload in workloads.items()},
+        error=lambda name, result: workloads[name].error(result),
+        flops=shape.flops,
+    )
+
+
+def layouts(device: torch.device) -> Suite:
+    pairs = [("v4.1", "v4.1"), ("v4.1-split",) * 2, ("v4.1", "v4.1-fp4"), ("v3.2-no-rope",) * 2]
+    shapes = [replace(_DECODE[row], layouts=(first, second)) for first, second in pairs for row in (0, 1, 2, 7)]
+    return Suite(races=[partial(_layout_race, shape, device) for shape in shapes])
+
+
 prefill = partial(_suite, _PREFILL)
 decode = partial(_suite, _DECODE)
 few_heads = partial(_suite, [replace(shape, heads=16) for shape in _TYPICAL])

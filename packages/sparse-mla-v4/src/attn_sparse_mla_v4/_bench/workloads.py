@@ -27,6 +27,8 @@ class Shape:
     tokens: int = 4096
     d_qk: int = 512
     fused: bool = False
+    layouts: tuple[str, str] = ("v4", "v4")
+    """Of decode's two caches."""
 
     @property
     def label(self) -> str:
@@ -52,8 +54,8 @@ class Workload:
             request = torch.arange(shape.requests, dtype=torch.int32, device=device)[:, None, None]
             window = request * 2 * WINDOW + torch.arange(WINDOW, dtype=torch.int32, device=device)
             self.pools = [
-                KVPool(self._fp8_cache(shape.requests * 2 * WINDOW), window.repeat(1, shape.tokens, 1)),
-                KVPool(self._fp8_cache(shape.requests * shape.keys), request * shape.keys + chosen),
+                self._pool(shape.layouts[0], shape.requests * 2 * WINDOW, window.repeat(1, shape.tokens, 1)),
+                self._pool(shape.layouts[1], shape.requests * shape.keys, request * shape.keys + chosen),
             ]
         else:
             self.pools = [KVPool(self._normal(shape.keys, 1, shape.d_qk), chosen)]
@@ -64,11 +66,11 @@ class Workload:
     def _normal(self, *size: int) -> torch.Tensor:
         return torch.randn(size, generator=self._generator, device=self._device, dtype=torch.bfloat16)
 
-    def _fp8_cache(self, slots: int) -> torch.Tensor:
-        cache = allocate_cache(-(-slots // PAGE), PAGE, device=self._device)
+    def _pool(self, layout: str, slots: int, indices: torch.Tensor) -> KVPool:
+        cache = allocate_cache(-(-slots // PAGE), PAGE, layout, device=self._device)
         for run in torch.arange(slots, device=self._device).split(2**16):
-            write_cache(cache, run, self._normal(len(run), self.shape.d_qk))
-        return cache
+            write_cache(cache, run, self._normal(len(run), self.shape.d_qk), layout=layout)
+        return KVPool(cache, indices, layout=layout)
 
     def run(self, backend: str | None) -> Any:
         """The output; if fused, its codes [T, ...] and their exponents as words."""

@@ -12,7 +12,7 @@ from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 from attn_sparse_mla_v4._ops.slicing import slices
 from attn_sparse_mla_v4._ops.topk.api import learned_topk
 
-_MAX_WORKSPACE = 2**28
+MAX_WORKSPACE = 2**28
 
 
 def _rows_at_once(queries: int, keys: int, max_workspace: int) -> int:
@@ -22,7 +22,7 @@ def _rows_at_once(queries: int, keys: int, max_workspace: int) -> int:
     return min(queries, max_workspace // (4 * keys)) if keys else queries
 
 
-def selection_workspace(queries: int, keys: int, *, max_workspace: int = _MAX_WORKSPACE) -> int:
+def selection_workspace(queries: int, keys: int, *, max_workspace: int = MAX_WORKSPACE) -> int:
     """The bytes that `select_entries` allocates for logits, where a request has room for `keys` keys."""
     checks.check_count("queries", queries, 0)
     checks.check_count("keys", keys, 0)
@@ -46,12 +46,15 @@ def select_entries(
     q_scales: torch.Tensor | None = None,
     row_starts: torch.Tensor | None = None,
     row_ends: torch.Tensor | None = None,
+    max_keys: int | None = None,
     ordered: bool = True,
     out: torch.Tensor | None = None,
-    max_workspace: int = _MAX_WORKSPACE,
+    max_workspace: int = MAX_WORKSPACE,
     backend: str | None = None,
 ) -> torch.Tensor:
     """`learned_topk` of `index_logits`, whose arguments it takes, with at most `max_workspace` bytes of logits.
+
+    With `max_keys`, a query sees at most so many keys from its start, and its logits need no more room than that.
 
     Returns:
         int32 [queries, k]: rising if `ordered`, relative to each query's start, and padded with -1.
@@ -60,20 +63,27 @@ def select_entries(
     requests, tokens = call.q.shape[:2]
     checks.check_flag("ordered", ordered)
     out = checked_indices(out, requests * tokens, k, "q", q)
-    rows = _rows_at_once(requests * tokens, call.keys, max_workspace)
+    if max_keys is not None:
+        checks.check_count("max_keys", max_keys, 0)
+    width = call.keys if max_keys is None else min(call.keys, max_keys)
+    rows = _rows_at_once(requests * tokens, width, max_workspace)
     if not torch.compiler.is_compiling() and type(q) is torch.Tensor and not q.is_meta:
         checks.check_addresses({**call._asdict(), "out": out}, (), ("out",))
     forward = resolve(call, backend)
     if not out.numel():
         return out
-    workspace = weights.new_empty(rows, call.keys)
+    workspace, starts, ends = weights.new_empty(rows, width), call.row_starts, call.row_ends
+    is_relative = width < call.keys
+    if is_relative and starts is not None:
+        ends = (call.keys if ends is None else ends.clamp(0, call.keys)) - starts.clamp(0, call.keys)
+        starts = None
     for some_requests, some_tokens in _parts(requests, tokens, rows):
         part, flat = call.part(some_requests, some_tokens)
         logits = workspace[: flat.stop - flat.start]
-        if call.keys:
-            forward(LogitsArgs(part, logits))
-        starts, ends = part.row_starts, part.row_ends
-        learned_topk(logits, k, row_starts=starts, row_ends=ends, ordered=ordered, out=out[flat], backend=backend)
+        if width:
+            forward(LogitsArgs(part, logits, is_relative))
+        first, last = (x if x is None else x[flat] for x in (starts, ends))
+        learned_topk(logits, k, row_starts=first, row_ends=last, ordered=ordered, out=out[flat], backend=backend)
     return out
 
 
@@ -88,7 +98,7 @@ def select_unquantised(
     out: torch.Tensor,
 ) -> None:
     """The same in PyTorch, for floats: q is [T, H, D], the keys [N, D] and the weights fp32 [T, H]."""
-    step = max(1, _MAX_WORKSPACE // (4 * q.shape[1] * len(keys)))
+    step = max(1, MAX_WORKSPACE // (4 * q.shape[1] * len(keys)))
     for part in slices(len(q), step):
         products = linear_in_fp32(q[part].flatten(0, 1), keys).relu_().unflatten(0, (-1, q.shape[1]))
         logits, starts = (weights[part, None] @ products)[:, 0], None if row_starts is None else row_starts[part]

@@ -176,13 +176,14 @@ def fp8_fp4_paged_mqa_logits(
         )
     checks.check_count("max_context_len", max_context_len, 0)
     if context_lens.ndim == 1:
-        context_lens = context_lens[:, None] + torch.arange(1 - tokens, 1, dtype=torch.int32, device=values.device)
+        earlier = torch.arange(1 - tokens, 1, dtype=torch.int32, device=values.device)
+        context_lens = (context_lens[:, None] + earlier).clamp(min=0)
     return _logits(
         q,
         IndexKeys.from_cache(kv_cache, block_table),
         weights.unflatten(0, (batch, tokens)),
         None,
-        context_lens.clamp(min=0),
+        context_lens,
         max_context_len,
         False,
         clean_logits is True,

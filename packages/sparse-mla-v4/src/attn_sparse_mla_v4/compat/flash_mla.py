@@ -19,8 +19,14 @@ __all__ = [
     "install",
 ]
 
-# By the bytes of a row: the width of q, and the name that SGLang's build gives the format.
-_FORMATS = {656: (576, "V32"), 584: (512, "V4")}
+# By the bytes of a row and the name that SGLang's build gives the format. Its legacy kernels split V4.1's pages.
+_LAYOUTS = {
+    (656, "V32"): "v3.2",
+    (584, "V4"): "v4",
+    (528, "V41"): "v4.1",
+    (288, "V41_FP4"): "v4.1-fp4",
+    (528, "V32_NO_ROPE"): "v3.2-no-rope",
+}
 
 
 @dataclass
@@ -60,14 +66,24 @@ def _refuse(**arguments: object) -> None:
             )
 
 
-def _check_format(name: str, cache: Tensor, q: Tensor, kv_format: str | None) -> None:
+def _layout(name: str, cache: Tensor, q: Tensor, kv_format: str | None, use_legacy: bool | None) -> str:
     _check_rank(name, cache, caches.BYTES, ("pages", "page_size", 1, "bytes"))
-    width, known = _FORMATS.get(cache.shape[3], (None, None))
-    if width != q.shape[3] or kv_format not in (None, known):
+    size = cache.shape[3]
+    layout = next((each for key, each in _LAYOUTS.items() if key == (size, kv_format or key[1])), None)
+    if layout is None or caches.LAYOUTS[layout].channels != q.shape[3]:
+        forms = (f"{key[0]}, {caches.LAYOUTS[each].channels} and {key[1]!r}" for key, each in _LAYOUTS.items())
         raise stand_ins.UnimplementedError(
-            f"{name} has rows of {cache.shape[3]} bytes, q has {q.shape[3]} channels, and kv_format is {kv_format!r}; "
-            "they take 656, 576 and None or 'V32', or else 584, 512 and None or 'V4'"
+            f"{name} has rows of {size} bytes, q has {q.shape[3]} channels, and kv_format is {kv_format!r}; "
+            f"they take {'; or '.join(forms)}"
         )
+    if not layout.startswith("v4.1"):
+        return layout
+    if use_legacy is None:
+        raise stand_ins.UnimplementedError(
+            f"use_legacy is None, and {name}'s rows of {size} bytes can have several layouts; it takes False for V4.1 "
+            "token by token, or True where a page's scales follow its data"
+        )
+    return f"{layout}-split" if use_legacy else layout
 
 
 def _check_rank(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], axes: tuple[object, ...]) -> None:
@@ -152,13 +168,13 @@ def flash_mla_with_kvcache(
     out: Tensor | None = None,
     enable_batch_invariant: bool = False,
     *,
-    use_legacy: bool = False,
+    use_legacy: bool | None = None,
     kv_format: str | None = None,
     descale_q: None = None,
     descale_k: None = None,
     heads_per_group: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Sparse decode over FP8 caches. Returns out [b, s_q, h, 512] and lse [b, h, s_q]."""
+    """Sparse decode over quantised caches. Returns out [b, s_q, h, 512] and lse [b, h, s_q]."""
     if indices is None:
         raise stand_ins.UnimplementedError(
             "indices is None, which selects FlashMLA's dense decode; that is outside attn-sparse-mla-v4, "
@@ -174,18 +190,19 @@ def flash_mla_with_kvcache(
         raise ValueError(f"num_splits is {num_splits!r}; it takes None")
     _check_rank("q", q, checks.FLOATS, ("b", "s_q", "h", "d_qk"))
     _check_widths(q, "head_dim_v", head_dim_v)
-    _check_format("k_cache", k_cache, q, kv_format)
+    layout = _layout("k_cache", k_cache, q, kv_format, use_legacy)
 
     extra = None
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
-        _check_format("extra_k_cache", extra_k_cache, q, None)
-        extra = KVPool(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
+        is_alike = getattr(extra_k_cache, "shape", ())[3:] == k_cache.shape[3:]
+        extra_layout = _layout("extra_k_cache", extra_k_cache, q, kv_format if is_alike else None, use_legacy)
+        extra = KVPool(extra_k_cache, extra_indices_in_kvcache, extra_topk_length, extra_layout)
     elif any(x is not None for x in (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)):
         missing = "extra_k_cache" if extra_k_cache is None else "extra_indices_in_kvcache"
         raise ValueError(f"{missing} is None; a second pool takes both extra_k_cache and extra_indices_in_kvcache")
     result, lse = sparse_mla(
         q,
-        KVPool(k_cache, indices, topk_length),
+        KVPool(k_cache, indices, topk_length, layout),
         extra,
         scale=softmax_scale,
         sink=attn_sink,

@@ -9,13 +9,13 @@ from attn_core._dispatch.choice import resolve
 from attn_core._ops.sparse_mla.args import SparseMlaArgs
 from attn_core._ops.sparse_mla.checker import Checker
 from attn_core._ops.sparse_mla.options import Fp8Output, KVPool, QueryRope, Signals
-from attn_core.plugin import checks
+from attn_core.plugin import caches, checks
 
 
 def _check_contents(call: SparseMlaArgs) -> None:
     if call.q_ready is not None or not checks.can_read(call.q):
         return
-    for name, (cache, indices, lengths) in zip(("kv", "extra_kv"), call.pools(), strict=False):
+    for name, (cache, indices, lengths, _) in zip(("kv", "extra_kv"), call.pools(), strict=False):
         used: torch.Tensor | bool = True
         if lengths is not None:
             checks.check_range(f"{name}.lengths", lengths.flatten(), 0, indices.shape[1])
@@ -71,7 +71,7 @@ def sparse_mla(
         scale: multiplies the scores; by default D ** -0.5.
         sink: fp32 [H], a logit that joins each head's softmax unscaled and brings no value.
         out: is written and returned, instead of a new tensor.
-        q_rope: normalise and rotate q first.
+        q_rope: rotate q first, by default after a norm.
         fp8_out: also, or only, store the output rotated back and quantised.
         signals: wait for queries, and announce results, through flags in device memory.
         max_sms: occupy at most so many SMs, and leave the others to concurrent kernels.
@@ -91,8 +91,9 @@ def sparse_mla(
         checks.check_flag(name, flag)
 
     checked = Checker(q, in_place=signals.q_ready is not None)
-    cache, indices, lengths = checked.pool("kv", kv)
-    extra_cache, extra_indices, extra_lengths = (None,) * 3 if extra_kv is None else checked.pool("extra_kv", extra_kv)
+    cache, indices, lengths, layout = checked.pool("kv", kv)
+    extra = (None, None, None, "") if extra_kv is None else checked.pool("extra_kv", extra_kv)
+    extra_cache, extra_indices, extra_lengths, extra_layout = extra
     q_positions, q_cos_sin = (None, None) if q_rope is None else checked.q_rope(q_rope)
     o_positions, o_cos_sin = (None, None) if fp8_out is None else checked.fp8_out(fp8_out)
     q_ready, o_ready, status = checked.signals(signals)
@@ -129,6 +130,10 @@ def sparse_mla(
         ready_rows=int(signals.ready_rows),
         max_sms=checks.checked_max_sms(max_sms),
         batch_invariant=batch_invariant,
+        layout=layout,
+        extra_layout=extra_layout,
+        q_norm=q_rope is None or q_rope.norm,
+        o_block=caches.OUTPUT_BLOCK if fp8_out is None else int(fp8_out.block),
     )
     _launch(call, backend)
     statistics = [x.view(q.shape[:-1]) for x in (lse, max_logits) if x is not None]

@@ -9,6 +9,15 @@ from attn_core._dispatch.details import sizes_of
 from attn_core.plugin import Description, Out, OutRows, Rows, caches
 
 
+class Pool(NamedTuple):
+    """The fields of `SparseMlaArgs` that belong to one pool."""
+
+    cache: Tensor
+    indices: Tensor
+    lengths: Tensor | None
+    layout: str
+
+
 class SparseMlaArgs(NamedTuple):
     """A checked call of `sparse_mla`, with one row for each query. Later releases may add fields, so read them by name.
 
@@ -18,7 +27,7 @@ class SparseMlaArgs(NamedTuple):
     q: Rows
     """[T, H, D], none of them 0."""
     cache: Annotated[Rows, "kv.cache"]
-    """[pages, P, D] in q's dtype, or uint8 [pages, P, 584 or 656]."""
+    """[pages, P, D] in q's dtype, or uint8 [pages, P, bytes a row]."""
     indices: Annotated[Tensor, "kv.indices"]
     lengths: Annotated[Tensor | None, "kv.lengths"]
     """[B, S] with B S = T, and any strides."""
@@ -48,22 +57,31 @@ class SparseMlaArgs(NamedTuple):
     max_sms: int
     """0: all."""
     batch_invariant: bool
+    layout: str
+    """A key of `caches.LAYOUTS`, or "" for a cache in q's dtype."""
+    extra_layout: str
+    q_norm: bool
+    o_block: int
+    """The channels that share a scale in `o_values`."""
 
-    def pools(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
-        """Each pool's cache, indices and lengths."""
-        pools = [(self.cache, self.indices, self.lengths)]
+    def pools(self) -> list[Pool]:
+        pools = [Pool(self.cache, self.indices, self.lengths, self.layout)]
         if self.extra_cache is not None and self.extra_indices is not None:
-            pools.append((self.extra_cache, self.extra_indices, self.extra_lengths))
+            pools.append(Pool(self.extra_cache, self.extra_indices, self.extra_lengths, self.extra_layout))
         return pools
 
     def describe(self) -> Description:
         table = self.o_cos_sin if self.q_cos_sin is None else self.q_cos_sin
         dims = {"d_qk": self.q.shape[2], "rope_dim": 64 if table is None else table.shape[1]}
         features = {
-            "fp8_cache": any(cache.dtype == torch.uint8 for cache, _, _ in self.pools()),
+            "fp8_cache": bool(self.layout or self.extra_layout),
+            "v41_cache": "v4.1" in self.layout or "v4.1" in self.extra_layout,
+            "no_rope_cache": "v3.2-no-rope" in (self.layout, self.extra_layout),
             "extra_pool": self.extra_cache is not None,
             "q_rope": self.q_positions is not None,
+            "q_rope_without_norm": not self.q_norm,
             "fp8_out": self.o_values is not None,
+            "fp8_out_block_32": self.o_block == 32,
             "signals": self.q_ready is not None or self.o_ready is not None,
             "max_sms": self.max_sms > 0,
             "batch_invariant": self.batch_invariant,
@@ -76,14 +94,15 @@ class SparseMlaArgs(NamedTuple):
     def selected(self, rows: slice, q: Tensor) -> tuple[Tensor, Tensor]:
         """The rows [T, M, D] of all pools and which of them count. The others, and one spare, are zeros."""
         keys, valid = [q.new_zeros(len(q), 1, q.shape[2])], [q.new_zeros(len(q), 1, dtype=torch.bool)]
-        for cache, indices, lengths in self.pools():
+        for cache, indices, lengths, layout in self.pools():
             if not cache.numel():
                 continue
             slots = indices[rows].long()
             counts = (slots >= 0) & (slots < cache.shape[0] * cache.shape[1])
             if lengths is not None:
                 counts &= torch.arange(slots.shape[1], device=q.device) < lengths.flatten()[rows, None]
-            keys.append(caches.read_rows(cache, slots * counts).to(q.dtype).masked_fill_(~counts[..., None], 0))
+            read = caches.LAYOUTS[layout].read if layout else caches.gather
+            keys.append(read(cache, slots.where(counts, -1)).to(q.dtype))
             valid.append(counts)
         return torch.cat(keys, dim=1), torch.cat(valid, dim=1)
 

@@ -87,18 +87,21 @@ def _fused(
     q_rope: bool = True,
     groups: int = 0,
     keep_out: bool = False,
+    is_v41: bool = False,
     lead: tuple[int, ...] = (5,),
     **changes: Any,
 ) -> MlaProblem:
-    problem = _problem(inputs, lead=lead, gain=3, options={"scale": 0.04}, **changes)
+    problem = _problem(inputs, lead=lead, gain=1 if is_v41 else 3, options={"scale": 0.04}, **changes)
     angles = inputs.normal(50, inputs.dims["rope_dim"] // 2).float() * 3
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     positions = torch.tensor([7, -1, 49, 0, 1 - 2**32], device=inputs.device)[torch.arange(math.prod(lead)) % 5]
     options = dict(problem.options)
     if q_rope:
-        options["q_rope"] = QueryRope(positions.view(lead), table, eps=0.5)
+        options["q_rope"] = QueryRope(positions.view(lead), table, eps=0.5, norm=not is_v41)
     if groups:
-        options["fp8_out"] = fused = Fp8Output.allocate(problem.q, groups, positions.flip(0), table, keep_out=keep_out)
+        block = 32 if is_v41 else 128
+        fused = Fp8Output.allocate(problem.q, groups, positions.flip(0), table, keep_out=keep_out, block=block)
+        options["fp8_out"] = fused
         fused.values.view(torch.uint8).fill_(255)
         fused.scales.fill_(-1)
     return replace(problem, options=options)
@@ -150,6 +153,13 @@ SCENARIOS: dict[str, Scenario] = {
     ),
     "one_long_row": partial(_problem, lead=(1, 1), heads=8, layout="fp8", width=2100),
     "mixed_layouts": partial(_problem, extra=_ENTRIES),
+    "v41": partial(_problem, layout="v4.1", heads=64, extra={**_ENTRIES, "layout": "v4.1-fp4"}),
+    "v41_split": partial(
+        _problem, layout="v4.1-split", heads=128, lead=(2,), extra={**_ENTRIES, "layout": "v4.1-fp4-split"}
+    ),
+    "v41_invalid_indices": partial(_problem, layout="v4.1-fp4", width=192, edit=_mostly_invalid),
+    "no_rope_beside_v4": partial(_problem, layout="v3.2-no-rope", heads=72, lead=(2,), extra=_ENTRIES),
+    "v41_fused": partial(_fused, is_v41=True, layout="v4.1", groups=2, lengths=[100, 0, 40]),
     "q_rope": partial(_fused, heads=64),
     "fp8_out": partial(_fused, q_rope=False, groups=2, lengths=[100, 0, 40]),
     "all_fused": partial(_fused, lead=(3, 2), heads=128, groups=16, keep_out=True, layout="fp8", extra=_ENTRIES),
@@ -160,5 +170,8 @@ SCENARIOS: dict[str, Scenario] = {
     "some_long_rows": partial(_many_rows, rows=30, heads=64, layout="fp8", width=900, lengths=[900, 40, 0, 333]),
     "many_rows": partial(_many_rows, width=200, lengths=_UNEVEN, heads=32, extra={**_ENTRIES, "lengths": [0, 40, 200]}),
     "many_rows_128_heads": partial(_many_rows, rows=230, heads=128, layout="fp8", width=200, lengths=_UNEVEN),
+    "many_rows_v41": partial(
+        _many_rows, scenario=_fused, is_v41=True, heads=72, groups=9, layout="v4.1", extra={"layout": "v4.1-fp4"}
+    ),
     "many_rows_fused": partial(_many_rows, scenario=_fused, heads=40, groups=5, keep_out=True, lengths=[100, 0, 40]),
 }

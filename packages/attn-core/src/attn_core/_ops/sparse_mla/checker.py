@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from attn_core._dispatch.errors import one_of
-from attn_core._ops.sparse_mla.options import Fp8Output, KVPool, QueryRope, Signals
+from attn_core._ops.sparse_mla.args import Pool
+from attn_core._ops.sparse_mla.options import Fp8Output, KVPool, QueryRope, Signals, words_of_head
 from attn_core.plugin import caches, checks
 
 _INT32, _FP32 = (torch.int32,), (torch.float32,)
@@ -37,23 +38,24 @@ class Checker:
             raise ValueError(f"{name} has strides {x.stride()}; with signals.q_ready its last stride must be 1")
         return x.contiguous()
 
-    def _cache(self, name: str, cache: Tensor) -> Tensor:
-        q = self.q
+    def _cache(self, pool: str, cache: Tensor, layout: str | None) -> tuple[Tensor, str]:
+        q, name = self.q, f"{pool}.cache"
         checks.check_tensor(name, cache, (q.dtype, *caches.BYTES), q.device)
         shape, dim = tuple(cache.shape), q.shape[2]
         if cache.dtype == q.dtype:
+            if layout is not None:
+                raise ValueError(f"{pool}.layout is {layout!r}; for a cache in q's dtype it takes None")
             if not 2 <= len(shape) <= 4 or shape[-1] != dim or (len(shape) > 2 and shape[-2] != 1):
                 raise ValueError(
                     f"{name} has shape {shape}; it takes [slots, {dim}], [slots, 1, {dim}] or [pages, P, 1, {dim}]"
                 )
             checks.check_rows_are_aligned(name, cache)
-            return cache[None] if len(shape) == 2 else cache[None, :, 0] if len(shape) == 3 else cache[:, :, 0]
+            return cache[None] if len(shape) == 2 else cache[None, :, 0] if len(shape) == 3 else cache[:, :, 0], ""
 
-        fitting = [size for size, layout in caches.BY_ROW_BYTES.items() if layout.channels == dim]
-        if len(shape) != 4 or shape[2] != 1 or shape[3] not in fitting:
+        found = caches.layout_of(name, cache, f"{pool}.layout", layout, caches.LAYOUTS.values())
+        if found.channels != dim:
             raise ValueError(
-                f"{name} has shape {shape}; as bytes it takes [pages, P, 1, 584] for a D of 512, or "
-                f"[pages, P, 1, 656] for 576, and q has {dim}"
+                f"{name} has the layout {found.name!r}, of {found.channels} channels; it takes one of q's {dim}"
             )
         pages, rows, _, size = shape
         if cache.numel() and not (caches.has_whole_pages(cache) and (pages <= 1 or cache.stride(0) % 16 == 0)):
@@ -61,23 +63,23 @@ class Checker:
                 f"{name} has strides {cache.stride()}; it takes a page stride that is a multiple of 16 from "
                 f"{rows * size}, then {size}, any and 1"
             )
-        return cache.view(torch.uint8)[:, :, 0]
+        return cache.view(torch.uint8)[:, :, 0], found.name
 
-    def pool(self, name: str, pool: KVPool) -> tuple[Tensor, Tensor, Tensor | None]:
+    def pool(self, name: str, pool: KVPool) -> Pool:
         checks.check_type(name, pool, KVPool)
-        cache, indices, lengths = self._cache(f"{name}.cache", pool.cache), pool.indices, pool.lengths
+        (cache, layout), indices, lengths = self._cache(name, pool.cache, pool.layout), pool.indices, pool.lengths
         checks.check_tensor(f"{name}.indices", indices, _INT32, self.q.device)
         if tuple(indices.shape[:-1]) != self.lead:
             raise ValueError(f"{name}.indices has shape {tuple(indices.shape)}; it takes q's {self.lead}, and then M")
         indices = self._contiguous(f"{name}.indices", self._by_row(f"{name}.indices", indices, self.in_place))
         if lengths is None:
-            return cache, indices, None
+            return Pool(cache, indices, None, layout)
         checks.check_tensor(f"{name}.lengths", lengths, _INT32, self.q.device)
         if tuple(lengths.shape) not in (self.lead, self.lead[:1]):
             shapes = one_of([self.lead, self.lead[:1]][: len(self.lead)])
             raise ValueError(f"{name}.lengths has shape {tuple(lengths.shape)}; it takes {shapes}")
         per_request = self.lead[1] if len(self.lead) == 2 else 1
-        return cache, indices, lengths if lengths.ndim == 2 else lengths[:, None].expand(-1, per_request)
+        return Pool(cache, indices, lengths if lengths.ndim == 2 else lengths[:, None].expand(-1, per_request), layout)
 
     def sink(self, sink: Tensor) -> Tensor:
         checks.check_tensor("sink", sink, _FP32, self.q.device)
@@ -104,6 +106,7 @@ class Checker:
     def q_rope(self, rope: QueryRope) -> tuple[Tensor, Tensor]:
         checks.check_type("q_rope", rope, QueryRope)
         checks.check_number("q_rope.eps", rope.eps)
+        checks.check_flag("q_rope.norm", rope.norm)
         return self._rotation("q_rope", rope.positions, rope.cos_sin, self.q.shape[2])
 
     def fp8_out(self, fused: Fp8Output) -> tuple[Tensor, Tensor]:
@@ -119,9 +122,8 @@ class Checker:
         checks.check_shape(
             "fp8_out.values", values, (rows, groups, heads // groups * caches.VALUE_DIM), "[T, groups, channels]"
         )
-        checks.check_shape(
-            "fp8_out.scales", fused.scales, (rows, groups, heads // groups), "[T, groups, heads in a group]"
-        )
+        words = heads // groups * words_of_head("fp8_out.block", fused.block)
+        checks.check_shape("fp8_out.scales", fused.scales, (rows, groups, words), "[T, groups, words of exponents]")
         checks.check_rows_are_aligned("fp8_out.values", values)
         checks.check_writable("fp8_out.values", values)
         checks.check_writable("fp8_out.scales", fused.scales)

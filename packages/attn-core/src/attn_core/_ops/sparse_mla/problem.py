@@ -39,28 +39,43 @@ class Pool:
     """[T, slots]."""
 
 
-def _fp8_pages(inputs: Inputs, rows: Tensor, unseen: Tensor, page: int) -> tuple[Tensor, Tensor]:
-    """A byte cache of about these rows, and the rows that it stands for. Unseen rows and padding are 0xff, a NaN."""
-    is_v4 = rows.shape[1] == 512
-    blocks = rows[:, :-64].float().unflatten(1, (-1, 64 if is_v4 else 128))
+def _fp4_rows(inputs: Inputs, count: int) -> tuple[list[Tensor], Tensor]:
+    codes = torch.randint(16, (count, 32, 16), generator=inputs.generator)
+    scales = (torch.rand(count, 32, generator=inputs.generator) / 12).to(torch.float8_e4m3fn)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    meant = torch.cat([sizes, -sizes])[codes] * scales.float()[..., None]
+    parts = [(codes[..., 0::2] + 16 * codes[..., 1::2]).flatten(1).byte(), scales.view(torch.uint8)]
+    return [part.to(inputs.device) for part in parts], meant.flatten(1).bfloat16().to(inputs.device)
+
+
+def _fp8_rows(inputs: Inputs, rows: Tensor, layout: str) -> tuple[list[Tensor], Tensor]:
+    is_v32, coded = layout.startswith("v3.2"), 448 if layout == "v4" else 512
+    blocks = rows[:, :coded].float().unflatten(1, (-1, 128 if is_v32 else 64 if layout == "v4" else 32))
     exponents = torch.randint(-8, -4, blocks.shape[:2], generator=inputs.generator).to(rows.device)
-    scales = (exponents + (0 if is_v4 else 0.3)).exp2()
+    scales = (exponents + (0.3 if is_v32 else 0)).exp2()
     codes = (blocks / scales[..., None]).to(torch.float8_e4m3fn)
-    rotary = rows[:, -64:].bfloat16()
+    rotary = rows[:, coded:].bfloat16()
     meant = torch.cat([(codes.float() * scales[..., None]).flatten(1).bfloat16(), rotary], dim=1)
 
-    codes, rotary = codes.flatten(1).view(torch.uint8), rotary.contiguous().view(torch.uint8)
-    if is_v4:
-        parts = [torch.cat([codes, rotary], dim=1), torch.nn.functional.pad(exponents + 127, (0, 1)).byte()]
-    else:
-        parts = [torch.cat([codes, scales.view(torch.uint8), rotary], dim=1)]
+    codes, rotary = codes.flatten(1).view(torch.uint8), rotary.view(torch.uint8)
+    if is_v32:
+        return [codes, scales.view(torch.uint8), rotary], meant
+    exponents = torch.nn.functional.pad(exponents + 127, (0, exponents.shape[1] % 2)).byte()
+    return [torch.cat([codes, rotary], dim=1), exponents], meant
+
+
+def _byte_pages(inputs: Inputs, rows: Tensor, unseen: Tensor, layout: str, page: int) -> tuple[Tensor, Tensor]:
+    """A cache of rows like these, and the rows that it stands for. Unseen rows and padding are 0xff, a NaN."""
+    parts, meant = _fp4_rows(inputs, len(rows)) if "fp4" in layout else _fp8_rows(inputs, rows, layout)
+    if layout != "v4" and not layout.endswith("split"):
+        parts = [torch.cat(parts, dim=1)]
     content = torch.cat([part.masked_fill(unseen[:, None], 255).view(len(rows) // page, -1) for part in parts], dim=1)
     padded = torch.nn.functional.pad(content, (0, 16 + -content.shape[1] % 16), value=255)
     return padded[:, : content.shape[1]].unflatten(1, (page, 1, -1)), meant
 
 
 def make_pool(inputs: Inputs, indices: Tensor, lengths: Tensor | None, slots: int, layout: str, page: int) -> Pool:
-    """`layout` is "flat", "paged" or "fp8"."""
+    """`layout` is "flat", "paged", the name of a layout of 512 channels, or "fp8" for V4's or V3.2's, unnamed."""
     flat = indices.flatten(0, -2).long()
     counted = (flat >= 0) & (flat < slots)
     if lengths is not None:
@@ -72,15 +87,16 @@ def make_pool(inputs: Inputs, indices: Tensor, lengths: Tensor | None, slots: in
     unseen = times.sum(0) == 0
 
     rows = inputs.normal(slots, inputs.dims["d_qk"]) / 10 + 0.02
-    if layout == "fp8":
-        cache, rows = _fp8_pages(inputs, rows, unseen, page)
-    else:
+    name = layout if layout.startswith("v") and rows.shape[1] == 512 else None
+    if layout in ("flat", "paged"):
         cache = rows.masked_fill(unseen[:, None], torch.nan)
+    else:
+        cache, rows = _byte_pages(inputs, rows, unseen, name or ("v4" if rows.shape[1] == 512 else "v3.2"), page)
     if layout == "paged":
         room = cache.new_full((slots // page, page + 1, 1, cache.shape[1] + 8), torch.nan)
         cache = room[:, 1:, :, 8:].copy_(cache.view(-1, page, 1, cache.shape[1]))
     lengths = None if lengths is None else lengths.to(inputs.device)
-    return Pool(KVPool(cache, indices.to(inputs.device), lengths), rows, times)
+    return Pool(KVPool(cache, indices.to(inputs.device), lengths, name), rows, times)
 
 
 def _turned(x: Tensor, positions: Tensor, cos_sin: Tensor, sign: int) -> Tensor:
@@ -91,8 +107,9 @@ def _turned(x: Tensor, positions: Tensor, cos_sin: Tensor, sign: int) -> Tensor:
 
 
 def _judge_fp8(fused: Fp8Output, exact: Tensor) -> None:
-    blocks = _turned(exact, fused.positions.flatten(), fused.cos_sin, -1).unflatten(2, (4, 128))
+    blocks = _turned(exact, fused.positions.flatten(), fused.cos_sin, -1).unflatten(2, (-1, fused.block))
     exponents = fused.scales.reshape(len(exact), -1, 1) >> torch.arange(0, 32, 8, device=exact.device) & 255
+    exponents = exponents.reshape(blocks.shape[:3])
     scales = (exponents.double() - 127).exp2()[..., None]
     codes = fused.values.view(torch.uint8).reshape(blocks.shape).view(torch.float8_e4m3fn).float()
     # e4m3 keeps three bits, and below 2**-6 has steps of 2**-9.
@@ -118,7 +135,8 @@ class MlaProblem:
         q = self.q.double().flatten(0, -3)
         if rope := self.options.get("q_rope"):
             positions = rope.positions.flatten()
-            prepared = _turned(q / (q.square().mean(2, keepdim=True) + rope.eps).sqrt(), positions, rope.cos_sin, 1)
+            norms = (q.square().mean(2, keepdim=True) + rope.eps).sqrt() if rope.norm else 1
+            prepared = _turned(q / norms, positions, rope.cos_sin, 1)
             q = prepared.where(positions[:, None, None] >= 0, q)
         rows = torch.cat([*(pool.rows.double() for pool in self.pools), q.new_zeros(1, q.shape[2])])
         times = torch.cat([*(pool.times_seen for pool in self.pools), q.new_zeros(len(q), 1)], dim=1)[:, None]
@@ -146,7 +164,7 @@ class MlaProblem:
         if signals := self.options.get("signals"):
             require(signals.o_ready.all() and not signals.status.any(), "o_ready is not raised, or a wait ran out")
         if self.options.get("batch_invariant"):
-            alone = [KVPool(pool.argument.cache, pool.argument.indices[-1:]) for pool in self.pools]
+            alone = [replace(pool.argument, indices=pool.argument.indices[-1:]) for pool in self.pools]
             pools = [replace(pool, argument=each) for pool, each in zip(self.pools, alone, strict=True)]
             last = replace(self, q=self.q[-1:], pools=pools).launch(backend)
             require(all(map(torch.equal, last, (x[-1:] for x in results))), "a query's bits depend on the batch")

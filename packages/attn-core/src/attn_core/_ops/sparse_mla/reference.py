@@ -15,7 +15,7 @@ def _queries(call: SparseMlaArgs, rows: slice) -> torch.Tensor:
     if call.q_positions is None or call.q_cos_sin is None:
         return q
     positions = call.q_positions[rows]
-    normalised = q * (q.square().mean(2, keepdim=True) + call.q_eps).rsqrt()
+    normalised = q * (q.square().mean(2, keepdim=True) + call.q_eps).rsqrt() if call.q_norm else q
     return caches.rotated(normalised, positions, call.q_cos_sin).where(positions[:, None, None] >= 0, q)
 
 
@@ -37,7 +37,7 @@ def _attend(call: SparseMlaArgs, rows: slice) -> None:
     if call.o_values is not None and call.o_scales is not None:
         if call.o_positions is not None and call.o_cos_sin is not None:
             out = caches.rotated(out, call.o_positions[rows], call.o_cos_sin, inverse=True)
-        codes, exponents = caches.to_fp8(out, caches.OUTPUT_BLOCK, caches.OUTPUT_FLOOR)
+        codes, exponents = caches.to_fp8(out, call.o_block, caches.OUTPUT_FLOOR)
         call.o_values[rows] = codes.view(-1, *call.o_values.shape[1:])
         call.o_scales[rows] = exponents.view(torch.int32).view(-1, *call.o_scales.shape[1:])
 
@@ -60,7 +60,7 @@ def forward(call: SparseMlaArgs) -> None:
     if call.q_ready is not None and call.status is not None:
         _await_all(call, call.q_ready, call.status)
     queries, heads, dim = call.q.shape
-    per_row = (1 + sum(indices.shape[1] for _, indices, _ in call.pools())) * max(heads, dim) + heads * dim
+    per_row = (1 + sum(pool.indices.shape[1] for pool in call.pools())) * max(heads, dim) + heads * dim
     for rows in softmax.chunks(queries, softmax.CHUNK_ELEMENTS if call.batch_invariant else per_row):
         _attend(call, rows)
     call.raise_output_flags()

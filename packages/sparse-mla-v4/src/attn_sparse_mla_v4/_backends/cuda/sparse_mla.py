@@ -39,6 +39,10 @@ def _attend(call: SparseMlaArgs, tilings: tuple[Tiling, ...]) -> None:
         call.timeout,
         call.rows_per_flag,
         call.ready_rows,
+        call.layout,
+        call.extra_layout,
+        call.q_norm,
+        call.o_block,
         *schedule(call, tilings),
     )
 

@@ -73,8 +73,12 @@ def forward(call: SparseMlaArgs) -> None:
         heads,
         splits,
         DIM=dim,
+        LAYOUT=call.layout,
+        X_LAYOUT=call.extra_layout,
+        Q_NORM=call.q_norm,
+        O_BLOCK=call.o_block,
         **config,
     )
     if splits > 1:
-        results.merge[(rows * heads,)](*_results(call), *partials, heads, splits, SPLITS=8)
+        results.merge[(rows * heads,)](*_results(call), *partials, heads, splits, SPLITS=8, O_BLOCK=call.o_block)
     call.raise_output_flags()

@@ -8,8 +8,17 @@ from attn_core.plugin import Description, Out, OutRows, Rows, caches, checks
 from attn_sparse_mla_v4 import _cache, _codecs
 from attn_sparse_mla_v4._ops.checker import check_beside, rope_dim
 
-INDEX_SIZES = tuple(_codecs.CODECS[name].layout.row_bytes for name in ("index-fp8", "index-mxfp4"))
-V4_SIZES = (caches.V4.row_bytes, *INDEX_SIZES)
+INDEX_LAYOUTS = ("index-fp8", "index-mxfp4")
+ALL_LAYOUTS = tuple(_codecs.CODECS)
+INSERTED_LAYOUTS = tuple(name for name in _codecs.CODECS if name != "v3.2")
+
+
+class Pages(NamedTuple):
+    cache: torch.Tensor
+    """[pages, P, bytes], or floats [pages, P, channels]."""
+    channels: int
+    layout: str
+    """Empty for floats."""
 
 
 def checked_cache(
@@ -17,21 +26,26 @@ def checked_cache(
     cache: torch.Tensor,
     first_name: str,
     first: torch.Tensor,
+    layouts: tuple[str, ...],
     *,
-    sizes: tuple[int, ...] = V4_SIZES,
+    layout: str | None = None,
     plain: bool = False,
-) -> tuple[torch.Tensor, int]:
-    """The cache as [pages, P, bytes], or with `plain` also as [pages, P, channels]; and its channels."""
+) -> Pages:
+    """With `plain`, the cache may also hold floats."""
     check_beside(name, cache, (*caches.BYTES, *checks.FLOATS) if plain else caches.BYTES, first_name, first)
-    is_bytes = cache.dtype in caches.BYTES
-    _cache.check_pages(name, cache, sizes if is_bytes else None)
+    if cache.dtype in caches.BYTES:
+        found = _cache.codec_of(name, cache, layout, layouts).layout
+        pages = Pages(cache.view(torch.uint8)[:, :, 0], found.channels, found.name)
+    elif layout is None:
+        _cache.check_pages(name, cache)
+        pages = Pages(cache[:, :, 0], cache.shape[3], "")
+    else:
+        raise ValueError(f"layout is {layout!r}; for a cache of floats it takes None")
     if not cache.numel():
         raise ValueError(f"{name} has shape {tuple(cache.shape)}; it takes at least one row")
     if len(cache) > 1 and cache.stride(0) * cache.element_size() % 16:
         raise ValueError(f"{name} has strides {cache.stride()}; its pages must be a multiple of 16 bytes apart")
-    if is_bytes:
-        return cache.view(torch.uint8)[:, :, 0], _codecs.BY_ROW_BYTES[cache.shape[3].__index__()].layout.channels
-    return cache[:, :, 0], cache.shape[3]
+    return pages
 
 
 def is_other_than_bf16(cache: torch.Tensor) -> bool:
@@ -48,6 +62,8 @@ class InsertArgs(NamedTuple):
     cos_sin: Rows | None
     eps: float
     hadamard: bool
+    layout: str = ""
+    """Empty where the cache itself tells."""
 
     def describe(self) -> Description:
         dims = {"channels": self.rows.shape[1], "rope_dim": rope_dim(self.cos_sin)}
@@ -58,6 +74,7 @@ class GatherArgs(NamedTuple):
     cache: Rows
     slots: torch.Tensor
     out: OutRows
+    layout: str
 
     def describe(self) -> Description:
         return Description("gather_rows", (self.out,))

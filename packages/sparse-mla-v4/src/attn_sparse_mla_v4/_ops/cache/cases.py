@@ -2,19 +2,28 @@
 
 import torch
 
+from attn_sparse_mla_v4._codecs import CODECS
 from attn_sparse_mla_v4._ops.cache.api import gather_index_keys, gather_rows, insert_rows
 from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 from attn_sparse_mla_v4._ops.problem import REQUANTISED, Bench, Close, Results, decoded, scenarios
 from attn_sparse_mla_v4._ops.quantized import FP8
 
 LAYOUTS = {512: ("v4", "v4", "bf16"), 128: ("index-fp8", "index-mxfp4", "bf16")}
+_NAMED = ("v3.2-no-rope", "v4.1", "v4.1-split", "v4.1-fp4", "v4.1-fp4-split")
 
 
 def _insert(
-    bench: Bench, *, layout: int, tokens: int = 23, page_size: int = 5, rotate: bool = False, norm: bool = False
+    bench: Bench,
+    *,
+    layout: int,
+    named: str = "",
+    tokens: int = 23,
+    page_size: int = 5,
+    rotate: bool = False,
+    norm: bool = False,
 ) -> Results:
     channels = bench.dims["channels"]
-    name = LAYOUTS[channels][layout]
+    name = named if named and channels == 512 else LAYOUTS[channels][layout]
     cache, slots = (
         bench.cache(name, 7, page_size, channels),
         bench.slots(tokens, 7 * page_size, (torch.int32, torch.int64)[layout % 2]),
@@ -25,6 +34,7 @@ def _insert(
         cache,
         slots,
         rows,
+        layout=name if named else None,
         gain=bench.gain(channels) if norm else None,
         **bench.rotation(tokens) if rotate else {},
         hadamard=rotate and channels == 128 and layout > 0,
@@ -37,6 +47,7 @@ INSERT_ROWS = scenarios(
     _insert,
     one_row={"layout": 0, "tokens": 1, "page_size": 1},
     many_rows={"layout": 1, "tokens": 400, "page_size": 64, "rotate": True},
+    **{name: {"layout": 0, "named": name, "rotate": True} for name in _NAMED},
     **{
         f"{steps}_in_layout_{layout}": {"layout": layout, "rotate": steps != "plain", "norm": steps == "normalised"}
         for steps in ("plain", "rotated", "normalised")
@@ -46,9 +57,10 @@ INSERT_ROWS = scenarios(
 
 
 def _gather(bench: Bench, *, layout: str, page_size: int) -> Results:
-    channels = 512 if layout == "v4" else 128
+    channels = CODECS[layout].layout.channels
     cache, slots = bench.cache(layout, 40, page_size, channels), bench.slots(37, 40 * page_size)
-    return {"out": gather_rows(cache, slots, out=bench.buffer(torch.bfloat16, 37, channels), backend=bench.backend)}
+    out = bench.buffer(torch.bfloat16, 37, channels)
+    return {"out": gather_rows(cache, slots, layout=layout, out=out, backend=bench.backend)}
 
 
 def _gather_keys(bench: Bench, *, layout: str, page_size: int) -> Results:
@@ -60,5 +72,10 @@ def _gather_keys(bench: Bench, *, layout: str, page_size: int) -> Results:
 
 
 _INDEX_CACHES = {f"{name}_{size}": {"layout": name, "page_size": size} for name in LAYOUTS[128][:2] for size in (3, 64)}
-GATHER_ROWS = scenarios(_gather, **_INDEX_CACHES, **{f"v4_{n}": {"layout": "v4", "page_size": n} for n in (2, 53)})
+GATHER_ROWS = scenarios(
+    _gather,
+    **_INDEX_CACHES,
+    **{f"v4_{n}": {"layout": "v4", "page_size": n} for n in (2, 53)},
+    **{name: {"layout": name, "page_size": 7} for name in ("v3.2", *_NAMED)},
+)
 GATHER_INDEX_KEYS = scenarios(_gather_keys, **_INDEX_CACHES)

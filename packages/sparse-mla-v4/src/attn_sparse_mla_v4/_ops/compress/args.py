@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attn_core.plugin import Description, OutRows, Rows, checks
 from attn_sparse_mla_v4._ops import checker, transform
-from attn_sparse_mla_v4._ops.cache.args import checked_cache, is_other_than_bf16
+from attn_sparse_mla_v4._ops.cache.args import INDEX_LAYOUTS, checked_cache, is_other_than_bf16
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Memory(NamedTuple):
 def checked_memory(compressor: Compressor, first_name: str, first: Tensor) -> Memory:
     checks.check_type("compressor", compressor, Compressor)
     checked = checker.Arguments(first_name, first, (first.dtype,))
-    cache, channels = checked_cache("compressor.cache", compressor.cache, first_name, first, plain=True)
+    layouts = ("v4", *INDEX_LAYOUTS)
+    cache, channels, _ = checked_cache("compressor.cache", compressor.cache, first_name, first, layouts, plain=True)
     gain = checked.packed("compressor.gain", compressor.gain, torch.float32, (channels,))
     ape = checked.tensor("compressor.ape", compressor.ape, torch.float32, ("ratio", channels), ("ratio", 2 * channels))
     state = checked.rows("compressor.state", compressor.state, torch.float32, ("pages", "P", 2 * ape.shape[1]))

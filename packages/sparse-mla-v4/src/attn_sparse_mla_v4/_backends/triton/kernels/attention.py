@@ -26,6 +26,7 @@ def _load_query(
     table_stride: Int,
     eps: Float,
     DIM: tl.constexpr,
+    NORM: tl.constexpr,
 ) -> tuple[Panels, Float]:
     """Q, and the factor of each head's norm, which is applied to its scores."""
     half = source + tl.arange(0, 256)[None, :]
@@ -35,10 +36,11 @@ def _load_query(
     factor = tl.full([source.shape[0]], 1, tl.float32)
     if positions is not None:
         position = tl.load(positions + row)
-        squares = tl.zeros(factor.shape, tl.float32)
-        for part in tl.static_range(len(parts)):
-            squares += tl.sum(parts[part].to(tl.float32) * parts[part].to(tl.float32), 1)
-        factor = tl.where(position >= 0, tl.rsqrt(tl.maximum(squares / DIM + eps, 1.2e-38)), 1.0)
+        if NORM:
+            squares = tl.zeros(factor.shape, tl.float32)
+            for part in tl.static_range(len(parts)):
+                squares += tl.sum(parts[part].to(tl.float32) * parts[part].to(tl.float32), 1)
+            factor = tl.where(position >= 0, tl.rsqrt(tl.maximum(squares / DIM + eps, 1.2e-38)), 1.0)
         parts, last = parts[: len(parts) - 1], parts[len(parts) - 1]
         parts += (rotated(last.to(tl.float32), position, table, table_rows, table_stride, 1).to(last.dtype),)
     return parts, factor
@@ -103,6 +105,10 @@ def attend(
     heads: Int,
     splits: Int,
     DIM: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    X_LAYOUT: tl.constexpr,
+    Q_NORM: tl.constexpr,
+    O_BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     SIDES: tl.constexpr,
@@ -126,6 +132,7 @@ def attend(
             q_table_stride,
             q_eps,
             DIM,
+            Q_NORM,
         )
         length = selected(lengths, tokens, length_b, length_s, width, row)
         x_length = selected(x_lengths, x_tokens, x_length_b, x_length_s, x_width, row)
@@ -155,6 +162,7 @@ def attend(
                 first,
                 last,
                 DIM,
+                LAYOUT,
                 KEYS,
                 HAS_FP8,
             )
@@ -176,6 +184,7 @@ def attend(
                 first - tiles,
                 last - tiles,
                 DIM,
+                X_LAYOUT,
                 KEYS,
                 HAS_FP8,
             )
@@ -209,6 +218,7 @@ def attend(
                 o_cos_sin,
                 o_table_rows,
                 o_table_stride,
+                O_BLOCK,
             )
         else:
             part = (row * heads + head) * splits + split

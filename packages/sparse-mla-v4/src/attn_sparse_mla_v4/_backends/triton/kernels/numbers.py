@@ -35,6 +35,13 @@ def from_e4m3(codes: Int, HAS_FP8: tl.constexpr) -> Float:
 
 
 @triton.jit
+def from_e2m1(codes: Int) -> Float:
+    """Two channels from each byte. A code's bits are those of an fp16 number that is 2**14 times smaller."""
+    nibbles = tl.reshape(tl.join(codes & 15, codes >> 4), [codes.shape[0], 2 * codes.shape[1]]).to(tl.int32)
+    return ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2**14
+
+
+@triton.jit
 def to_e4m3(x: Float) -> Int:
     """Rounds magnitudes of at most 448 to the nearest code, ties to even."""
     size = tl.abs(x)

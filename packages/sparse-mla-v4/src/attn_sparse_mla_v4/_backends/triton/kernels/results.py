@@ -14,6 +14,20 @@ UNSPECIALISED = ("scales_t", "scales_g", "scales_h", "group_heads", "o_table_row
 
 
 @triton.jit
+def _exponent(largest: Float) -> Int:
+    return ((tl.maximum(largest, 1e-10).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8  # 448 is 1.75 * 2**8
+
+
+@triton.jit
+def _store_by_32(x: Float, codes: Ptr, exponents: Ptr, exists: Int) -> None:
+    """One panel, and its two exponents."""
+    blocks = tl.reshape(x, [x.shape[0], 2, 32])
+    exponent = _exponent(tl.max(tl.abs(blocks), 2))
+    tl.store(codes, to_e4m3(tl.reshape(blocks * scale_of(254 - exponent)[:, :, None], x.shape)), exists[:, None])
+    tl.store(exponents[:, None] + tl.arange(0, 2)[None, :], exponent.to(tl.uint8), exists[:, None])
+
+
+@triton.jit
 def store_results(
     results: Panels,
     first_channel: Int,
@@ -41,6 +55,7 @@ def store_results(
     o_cos_sin: Ptr,
     o_table_rows: Int,
     o_table_stride: Int,
+    O_BLOCK: tl.constexpr,
 ) -> None:
     """`results` are summed with the weights 2**(logit - offset), which add up to `total`."""
     exists, channel = head < heads, first_channel + tl.arange(0, 64)[None, :]
@@ -61,17 +76,22 @@ def store_results(
         position = tl.where(first_channel + 64 * len(results) == 512, tl.load(o_positions + row), -1)
         group, member = head // group_heads, head % group_heads
         codes = values + (row * values_t + group * values_g + member * 512)[:, None] + channel
-        word = scales + row * scales_t + group * scales_g + member * scales_h
+        word = scales + row * scales_t + group * scales_g + member * (128 // O_BLOCK) * scales_h
         for block in tl.static_range(len(results) // 2):
             low, high = results[2 * block] * multiplier, results[2 * block + 1] * multiplier
             if block == len(results) // 2 - 1:
                 high = rotated(high, position, o_cos_sin, o_table_rows, o_table_stride, -1)
-            top = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1), 1e-10)
-            exponent = ((top.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8  # 448 is 1.75 * 2**8
-            inverse = scale_of(254 - exponent)[:, None]
-            tl.store(codes + 128 * block, to_e4m3(low * inverse), exists[:, None])
-            tl.store(codes + 128 * block + 64, to_e4m3(high * inverse), exists[:, None])
-            tl.store(word.to(tl.pointer_type(tl.uint8)) + first_channel // 128 + block, exponent.to(tl.uint8), exists)
+            number, first = first_channel // 128 + block, codes + 128 * block
+            if O_BLOCK == 32:
+                exponents = (word + number * scales_h).to(tl.pointer_type(tl.uint8))
+                _store_by_32(low, first, exponents, exists)
+                _store_by_32(high, first + 64, exponents + 2, exists)
+            else:
+                exponent = _exponent(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1))
+                inverse = scale_of(254 - exponent)[:, None]
+                tl.store(first, to_e4m3(low * inverse), exists[:, None])
+                tl.store(first + 64, to_e4m3(high * inverse), exists[:, None])
+                tl.store(word.to(tl.pointer_type(tl.uint8)) + number, exponent.to(tl.uint8), exists)
 
 
 @kernel(UNSPECIALISED)
@@ -99,6 +119,7 @@ def merge(
     heads: Int,
     splits: Int,
     SPLITS: tl.constexpr,
+    O_BLOCK: tl.constexpr,
 ) -> None:
     """A program takes one head of one query, SPLITS splits at a time."""
     flat_head = tl.program_id(0).to(tl.int64)
@@ -145,4 +166,5 @@ def merge(
         o_cos_sin,
         o_table_rows,
         o_table_stride,
+        O_BLOCK,
     )
