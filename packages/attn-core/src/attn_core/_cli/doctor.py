@@ -94,6 +94,25 @@ def _backends(present: list[Device]) -> list[str]:
     return list(dict.fromkeys(problems))
 
 
+def _engines() -> list[str]:
+    lines, problems = [], []
+    for entry in sorted(metadata.entry_points(group=stand_ins.ENGINES_GROUP), key=lambda entry: entry.name):
+        engine = entry.load()
+        version, is_on = engine.version(), engine.name in stand_ins.switched_on()
+        if version is None:
+            state, refusal = "not installed", f"{engine.name} is not installed; install it, or unset the switch"
+        elif refusal := engine.refusal():
+            state = "declined: it lacks a hook that we need"
+        else:
+            state = "on" if is_on else f"off; {stand_ins.SWITCH}={engine.name} turns it on"
+            state += "" if version in engine.tried else " (not a version that we have tried, but it has the hooks)"
+        lines.append([engine.name, version or "", state])
+        problems += [f"{stand_ins.SWITCH} has {engine.name!r}, but {refusal}"] if is_on and refusal else []
+    if lines:
+        show_table("Engines", [["Name", "Version", "State"], *lines])
+    return problems
+
+
 def _settings_and_cache() -> list[str]:
     pinned = settings.pinned_backend()
     return [
@@ -106,11 +125,11 @@ def _settings_and_cache() -> list[str]:
 
 
 def doctor() -> None:
-    """List GPUs, plugins, images and backends, and say how to mend what is wrong."""
+    """List GPUs, plugins, images, backends and engines, and say how to mend what is wrong."""
     cli.say(", ".join(f"{name} {value}" for name, value in machine().items()) + "\n")
     gpus = [devices.query(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
     present = list(dict.fromkeys(gpus)) or [Device("cpu")]
-    problems = [*_gpus(gpus), *_plugins(), *_built_images(), *_backends(present), *_settings_and_cache()]
+    problems = [*_gpus(gpus), *_plugins(), *_built_images(), *_backends(present), *_engines(), *_settings_and_cache()]
     if not problems:
         cli.say("No problems found.", "green")
         return

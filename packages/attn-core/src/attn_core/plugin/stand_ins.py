@@ -22,7 +22,7 @@ __all__ = ["Module", "StandIn", "UnimplementedError", "beside", "or_theirs", "or
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-GROUP, SWITCH = "attn_kernels.stand_ins", "ATTN_REPLACE"
+GROUP, ENGINES_GROUP, SWITCH = "attn_kernels.stand_ins", "attn_kernels.engines", "ATTN_REPLACE"
 
 _installed: list["StandIn"] = []
 _behind: dict[int, Any] = {}
@@ -238,7 +238,7 @@ def switched_on() -> list[str]:
 
 
 def switch_problems() -> list[str]:
-    known = sorted(metadata.entry_points(group=GROUP).names)
+    known = sorted(name for group in (GROUP, ENGINES_GROUP) for name in metadata.entry_points(group=group).names)
     return [
         f"{SWITCH} has {name!r}, so nothing is replaced for it; the installed plugins take {one_of(known)}"
         for name in switched_on()

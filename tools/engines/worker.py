@@ -1,0 +1,202 @@
+"""One engine in a process of its own, which does what `compare` asks for over a socket."""
+
+import gzip
+import json
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from engines import models
+
+Tokens = list[int]
+SETUP, _PEAK_FILE = "ATTN_ENGINE_SETUP", "ATTN_ENGINE_PEAK_FILE"
+_STEP_TOKENS, _CACHE_TOKENS, _GRAPHS = 8192, 2**19 - 2**17, [1, 8, 64]
+
+
+class Setup(NamedTuple):
+    engine: str
+    model: str
+    heads: int = 64
+    cache: str = "fp8"
+    speculative: bool = False
+    attention_gain: float = 4
+
+
+class Completion(NamedTuple):
+    tokens: Tokens
+    logprobs: list[float]
+    prompt_logprobs: list[float]
+
+
+def _kernels(trace: Path) -> dict[str, tuple[int, float]]:
+    """How often each kernel ran, and for how many microseconds in all."""
+    found: dict[str, tuple[int, float]] = {}
+    for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]:
+        if event.get("cat") == "kernel":
+            count, total = found.get(event["name"], (0, 0))
+            found[event["name"]] = count + 1, total + event["dur"]
+    return found
+
+
+def _take_peak() -> int:
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
+class Vllm:
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        from vllm import LLM
+        from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+        DummyModelLoader.load_weights = lambda _, model, *__: models.draw_weights(model, setup.attention_gain)
+        tokens = 1 + setup.speculative
+        self._folder, self._llm = (
+            folder,
+            LLM(
+                models.write_config(folder, models.config(setup.model, setup.heads)),
+                load_format="dummy",
+                skip_tokenizer_init=True,
+                kv_cache_dtype="fp8_ds_mla" if setup.cache == "fp8" else "auto",
+                max_model_len=models.CONTEXT,
+                max_num_batched_tokens=_STEP_TOKENS,
+                max_num_seqs=_GRAPHS[-1],
+                gpu_memory_utilization=0.1,
+                kv_cache_memory_bytes=_CACHE_TOKENS * (6400 if setup.cache == "fp8" else 10400),
+                speculative_config={"method": "mtp", "num_speculative_tokens": 1} if setup.speculative else None,
+                compilation_config={"cudagraph_capture_sizes": [tokens * size for size in _GRAPHS]},
+                kernel_config={
+                    "enable_jit_warmup": False,
+                    "enable_flashinfer_autotune": False,
+                    "moe_backend": "triton",
+                },
+            ),
+        )
+
+    def generate(self, prompts: list[Tokens], count: int, scored: bool = False) -> list[Completion]:
+        from vllm import SamplingParams
+
+        top = 0 if scored else None
+        params = SamplingParams(
+            max_tokens=count, temperature=0, ignore_eos=True, detokenize=False, logprobs=top, prompt_logprobs=top
+        )
+        results = self._llm.generate([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=False)
+
+        def of(tokens: Tokens, steps: Any) -> list[float]:
+            return [step[token].logprob for token, step in zip(tokens, steps or (), strict=False) if step]
+
+        return [
+            Completion(list(out.token_ids), of(out.token_ids, out.logprobs), of(prompt, result.prompt_logprobs))
+            for prompt, result in zip(prompts, results, strict=True)
+            for out in result.outputs
+        ]
+
+    def profile(self, prompts: list[Tokens], count: int) -> dict[str, tuple[int, float]]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            self.generate(prompts, count)
+        profiler.export_chrome_trace(str(self._folder / "trace.json.gz"))
+        return _kernels(self._folder / "trace.json.gz")
+
+    def take_peak(self) -> int:
+        return _take_peak()
+
+
+class Sglang:
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        from sglang import Engine
+
+        os.environ[_PEAK_FILE] = str(folder / "peak")
+        drafts = {"algorithm": "EAGLE", "num_steps": 1, "eagle_topk": 1, "num_draft_tokens": 2}
+        self._folder, self._engine = (
+            folder,
+            Engine(
+                model_path=models.write_config(folder, models.config(setup.model, setup.heads)),
+                load_format="dummy",
+                skip_tokenizer_init=True,
+                kv_cache_dtype="fp8_e4m3" if setup.cache == "fp8" else "bfloat16",
+                context_length=models.CONTEXT,
+                chunked_prefill_size=_STEP_TOKENS,
+                max_running_requests=_GRAPHS[-1],
+                max_total_tokens=_CACHE_TOKENS,
+                mem_fraction_static=0.88,
+                swa_full_tokens_ratio=0.3,
+                cuda_graph_bs_decode=_GRAPHS,
+                disable_prefill_cuda_graph=True,
+                sampling_backend="pytorch",
+                moe_runner_backend="triton",
+                log_level="info",
+                sleep_on_idle=True,
+                **{f"speculative_{name}": value for name, value in drafts.items() if setup.speculative},
+            ),
+        )
+
+    @staticmethod
+    def prepare_scheduler(setup: Setup) -> None:
+        """The engine spawns the process that holds the model."""
+        from sglang.srt.managers.scheduler import Scheduler
+        from sglang.srt.model_loader import loader
+
+        loader.initialize_dummy_weights = lambda model: models.draw_weights(model, setup.attention_gain)
+        flush = Scheduler.flush_cache
+
+        def flush_and_report(*arguments: Any, **options: Any) -> Any:
+            Path(os.environ[_PEAK_FILE]).write_text(str(_take_peak()))
+            return flush(*arguments, **options)
+
+        Scheduler.flush_cache = flush_and_report
+
+    def generate(self, prompts: list[Tokens], count: int, scored: bool = False) -> list[Completion]:
+        results = self._engine.generate(
+            input_ids=prompts,
+            sampling_params={"max_new_tokens": count, "temperature": 0, "ignore_eos": True},
+            return_logprob=scored,
+            logprob_start_len=0 if scored else -1,
+        )
+
+        def of(result: Any, kind: str) -> list[float]:
+            return [step[0] for step in result["meta_info"].get(f"{kind}_token_logprobs", ()) if step[0] is not None]
+
+        return [Completion(each["output_ids"], of(each, "output"), of(each, "input")) for each in results]
+
+    def profile(self, prompts: list[Tokens], count: int) -> dict[str, tuple[int, float]]:
+        folder = tempfile.mkdtemp(dir=self._folder)
+        self._engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False, record_shapes=False)
+        self.generate(prompts, count)
+        self._engine.stop_profile()
+        return _kernels(next(Path(folder).glob("*.gz")))
+
+    def take_peak(self) -> int:
+        self._engine.flush_cache()
+        return int((self._folder / "peak").read_text())
+
+
+def _answer(connection: Connection, work: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        result = work(*arguments)
+    except Exception:
+        connection.send(RuntimeError(traceback.format_exc()))
+        raise
+    return result
+
+
+def _serve(setup: Setup, connection: Connection) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        engine = _answer(connection, Vllm if setup.engine == "vllm" else Sglang, setup, Path(folder))
+        while True:
+            method, *arguments = connection.recv()
+            result = _answer(connection, getattr(engine, method), *arguments)
+            connection.send([tuple(each) for each in result] if method == "generate" else result)
+
+
+if __name__ == "__main__":
+    _serve(Setup(*json.loads(os.environ[SETUP])), Connection(int(sys.argv[1])))
+elif __name__ == "__mp_main__" and (_setup := Setup(*json.loads(os.environ[SETUP]))).engine == "sglang":
+    Sglang.prepare_scheduler(_setup)
