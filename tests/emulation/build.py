@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -108,12 +108,33 @@ def v4(toolchain, _):
         image(toolchain, "v4", name, timing)
 
 
+@dataclass(frozen=True)
+class OnHopper(archs.Arch):
+    """An older target's PTX, assembled for Hopper. Of 12.0's instructions, our source uses only those that 9.0 has."""
+
+    @property
+    def gencode(self):
+        return [f"-gencode=arch=compute_{min(int(self.name), 90)},code=sm_90"]
+
+
+def warp_mma(toolchain, _):
+    package = IMAGES["v4"][0]
+    folders = [
+        "csrc/*/sm80",
+        *(f"csrc/{each}/common" for each in ("sparse_mla", "cache", "compress", "indices", "quantize", "topk")),
+    ]
+    for arch in (OnHopper(8, 0), OnHopper(8, 6), OnHopper(8, 9), OnHopper(12, 0)):
+        shutil.rmtree(destination := FOLDER / f"v4-sm{arch.name}", ignore_errors=True)
+        with mock.patch.object(images, "_SHARED", package / "_build"):
+            images.write_images(package, "v4-on-hopper", {arch: folders}, toolchain, [], destination)
+
+
 def faults(toolchain, _):
     for name, fault in FAULTS.items():
         image(toolchain, "vsa", name, TIMINGS["delayed"], fault)
 
 
-PARTS = {each.__name__: each for each in (misuse, triton, cute, fastvideo, vsa, v4, faults)}
+PARTS = {each.__name__: each for each in (misuse, triton, cute, fastvideo, vsa, v4, warp_mma, faults)}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", action="append", choices=list(PARTS), help="repeatable")
 parser.add_argument("--fastvideo", type=Path, metavar="FOLDER", help="the unpacked sdist of fastvideo-kernel 0.3.5")

@@ -1,4 +1,4 @@
-"""What tests/emulation/build.py has built, and a Hopper GPU that passes for a B200."""
+"""What tests/emulation/build.py has built, and a Hopper GPU that passes for another."""
 
 import contextlib
 import sys
@@ -13,7 +13,9 @@ from attn_core._dispatch import choice, devices, images, verdicts
 
 FOLDER = Path(__file__).resolve().parents[2] / ".emulated"
 TIMINGS = ("immediate", "delayed")
-_CAPABILITIES = {"sm90": [(9, 0)], "sm100": [(10, 0), (10, 3)]}
+WARP_MMA = {"sm80": (8, 0), "sm86": (8, 6), "sm89": (8, 9), "sm120": (12, 0)}
+"""Targets whose source is assembled for Hopper, with their own tiles and instructions."""
+_CAPABILITIES = {"sm80": [*WARP_MMA.values(), (12, 1)], "sm90": [(9, 0)], "sm100": [(10, 0), (10, 3)]}
 
 
 def built(name):
@@ -36,7 +38,7 @@ def _forget_images():
 
 
 @contextlib.contextmanager
-def blackwell(name, capability=(10, 0), *, verified=False):
+def posing(name, capability=(10, 0), *, verified=False):
     """Within it, the images in that folder serve: if `verified`, without a pin."""
     folder, real = built(name), devices.query
 
@@ -57,12 +59,17 @@ def blackwell(name, capability=(10, 0), *, verified=False):
 
 
 @contextlib.contextmanager
-def serving(backend, emulated, **options):
-    """Skips a backend that is made for another GPU. On Hopper, the images `emulated` stand in for Blackwell's."""
+def serving(backend, emulated, *, target="sm86", **options):
+    """Skips a backend that is made for another GPU. On Hopper, the images `emulated` stand in for Blackwell's.
+
+    For the mma.sync kernels, those of `target` do.
+    """
     capability, arch = torch.cuda.get_device_capability(), backend.partition(".")[2]
-    is_emulated = (arch, capability) == ("sm100", (9, 0))
-    if not is_emulated and capability not in _CAPABILITIES.get(arch, [capability]):
+    stand_in = (
+        {"sm100": (emulated,), "sm80": (f"v4-{target}", WARP_MMA[target])}.get(arch) if capability == (9, 0) else None
+    )
+    if not stand_in and capability not in _CAPABILITIES.get(arch, [capability]):
         pytest.skip("is made for another GPU")
     torch.manual_seed(0)
-    with blackwell(emulated, **options) if is_emulated else contextlib.nullcontext():
+    with posing(*stand_in, **options) if stand_in else contextlib.nullcontext():
         yield backend

@@ -38,7 +38,7 @@ KERNELS = {
     ),
 }
 _CHECKED_LENGTHS, _CHECKED_TOKENS = (9000, 4100, 3000, 2500, 2200, 700, 130), 24
-_DECODED_TOKENS, _TURNS = 128, 7
+_DECODED_TOKENS, _TURNS = 128, 5
 
 
 class Engine(contextlib.AbstractContextManager["Engine"]):
@@ -142,9 +142,9 @@ def rates(engines: Sequence[Engine], turns: int = _TURNS) -> dict[str, list[floa
 
 def peak_bytes(engine: Engine) -> int:
     """All that PyTorch has allocated at the peak of a prefill of 128k tokens, with the weights and the caches."""
-    engine.ask("take_peak")
+    engine.ask("on_the_model", "take_peak")
     engine.seconds(draw_prompts("peak", [2**17]), 1)
-    return engine.ask("take_peak")
+    return engine.ask("on_the_model", "take_peak")
 
 
 def main() -> None:
@@ -156,12 +156,19 @@ def main() -> None:
     parser.add_argument("--speculative", action="store_true")
     setup = Setup(**vars(parser.parse_args()))
     with Engine(setup, with_us=True) as ours, Engine(setup, with_us=False) as theirs:
-        print("Log-probabilities differ by", differences(ours.completions(), theirs.completions()))
+        expected = theirs.completions()
+        print("Log-probabilities differ by", differences(ours.completions(), expected))
+        print(
+            "Between batch sizes, the engine's own differ by",
+            differences(theirs.completions(one_by_one=True), expected),
+        )
         for name, (our_rate, their_rate) in rates([ours, theirs]).items():
             print(f"{name}: {our_rate:.0f} tokens a second against {their_rate:.0f}, so {our_rate / their_rate:.2f}")
         print(f"Peak memory: {peak_bytes(ours) / 2**30:.2f} GiB against {peak_bytes(theirs) / 2**30:.2f}")
         # The profiler slows every later launch.
         print("Kernels with us:", ours.calls(), "\nWithout us:", theirs.calls())
+        ours.ask("on_the_model", "zero_attention")
+        print("Without attention they differ by", differences(ours.completions(), expected))
 
 
 if __name__ == "__main__":

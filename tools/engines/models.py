@@ -101,16 +101,19 @@ def write_config(folder: Path, settings: dict[str, Any]) -> str:
     return str(folder)
 
 
+def _is_output(name: str) -> bool:
+    return ".wo_b." in name or ".o_proj." in name
+
+
 @torch.no_grad()
-def draw_weights(model: torch.nn.Module, attention_gain: float) -> None:
+def draw_weights(model: torch.nn.Module, attention_gain: float = 4) -> None:
     """The engines' dummy weights are so small that no layer changes the logits. These depend only on their names."""
     for name, weight in model.named_parameters():
         generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
         normal = torch.randn(weight.shape, generator=generator, device=weight.device)
         if "scale" in name and weight.ndim > 1:
-            is_output = ".wo_b." in name or ".o_proj." in name
             # A small change can route a token to another expert, which must not drown the attention's part.
-            gain = attention_gain if is_output else 0.125 if "experts.w2" in name else 1
+            gain = attention_gain if _is_output(name) else 0.125 if "experts.w2" in name else 1
             weight.fill_(gain * 2.0 ** -((weight.shape[-1] * 128).bit_length() // 2) / _CODES)
         elif weight.dtype == torch.float8_e4m3fn:
             weight.copy_(normal * _CODES)
@@ -118,3 +121,9 @@ def draw_weights(model: torch.nn.Module, attention_gain: float) -> None:
             weight.copy_(normal if "embed" in name else normal * weight.shape[-1] ** -0.5)
         else:
             weight.fill_(1 if "scale" in name or ("norm" in name and not name.endswith("bias")) else 0)
+
+
+def zero_attention(model: torch.nn.Module) -> None:
+    for name, weight in model.named_parameters():
+        if _is_output(name) and weight.dtype == torch.float8_e4m3fn:
+            weight.data.view(torch.uint8).zero_()

@@ -16,7 +16,7 @@ import torch
 from engines import models
 
 Tokens = list[int]
-SETUP, _PEAK_FILE = "ATTN_ENGINE_SETUP", "ATTN_ENGINE_PEAK_FILE"
+SETUP, _MAILBOX = "ATTN_ENGINE_SETUP", "ATTN_ENGINE_MAILBOX"
 _STEP_TOKENS, _CACHE_TOKENS, _GRAPHS = 8192, 2**19 - 2**17, [1, 8, 64]
 
 
@@ -26,7 +26,6 @@ class Setup(NamedTuple):
     heads: int = 64
     cache: str = "fp8"
     speculative: bool = False
-    attention_gain: float = 4
 
 
 class Completion(NamedTuple):
@@ -45,10 +44,16 @@ def _kernels(trace: Path) -> dict[str, tuple[int, float]]:
     return found
 
 
-def _take_peak() -> int:
+def _take_peak(_: torch.nn.Module) -> int:
     peak = torch.cuda.max_memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     return peak
+
+
+_ON_THE_MODEL: dict[str, Callable[[torch.nn.Module], object]] = {
+    "take_peak": _take_peak,
+    "zero_attention": models.zero_attention,
+}
 
 
 class Vllm:
@@ -57,7 +62,7 @@ class Vllm:
         from vllm import LLM
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-        DummyModelLoader.load_weights = lambda _, model, *__: models.draw_weights(model, setup.attention_gain)
+        DummyModelLoader.load_weights = lambda _, model, *__: models.draw_weights(model)
         tokens = 1 + setup.speculative
         self._folder, self._llm = (
             folder,
@@ -105,15 +110,15 @@ class Vllm:
         profiler.export_chrome_trace(str(self._folder / "trace.json.gz"))
         return _kernels(self._folder / "trace.json.gz")
 
-    def take_peak(self) -> int:
-        return _take_peak()
+    def on_the_model(self, name: str) -> object:
+        return self._llm.apply_model(_ON_THE_MODEL[name])[0]
 
 
 class Sglang:
     def __init__(self, setup: Setup, folder: Path) -> None:
         from sglang import Engine
 
-        os.environ[_PEAK_FILE] = str(folder / "peak")
+        os.environ[_MAILBOX] = str(folder / "mailbox")
         drafts = {"algorithm": "EAGLE", "num_steps": 1, "eagle_topk": 1, "num_draft_tokens": 2}
         self._folder, self._engine = (
             folder,
@@ -139,19 +144,20 @@ class Sglang:
         )
 
     @staticmethod
-    def prepare_scheduler(setup: Setup) -> None:
+    def prepare_scheduler() -> None:
         """The engine spawns the process that holds the model."""
         from sglang.srt.managers.scheduler import Scheduler
         from sglang.srt.model_loader import loader
 
-        loader.initialize_dummy_weights = lambda model: models.draw_weights(model, setup.attention_gain)
+        loader.initialize_dummy_weights = models.draw_weights
         flush = Scheduler.flush_cache
 
-        def flush_and_report(*arguments: Any, **options: Any) -> Any:
-            Path(os.environ[_PEAK_FILE]).write_text(str(_take_peak()))
-            return flush(*arguments, **options)
+        def answer_and_flush(scheduler: Any, *arguments: Any, **options: Any) -> Any:
+            mailbox = Path(os.environ[_MAILBOX])
+            mailbox.write_text(json.dumps(_ON_THE_MODEL[mailbox.read_text()](scheduler.tp_worker.model_runner.model)))
+            return flush(scheduler, *arguments, **options)
 
-        Scheduler.flush_cache = flush_and_report
+        Scheduler.flush_cache = answer_and_flush
 
     def generate(self, prompts: list[Tokens], count: int, scored: bool = False) -> list[Completion]:
         results = self._engine.generate(
@@ -173,9 +179,10 @@ class Sglang:
         self._engine.stop_profile()
         return _kernels(next(Path(folder).glob("*.gz")))
 
-    def take_peak(self) -> int:
+    def on_the_model(self, name: str) -> object:
+        (self._folder / "mailbox").write_text(name)
         self._engine.flush_cache()
-        return int((self._folder / "peak").read_text())
+        return json.loads((self._folder / "mailbox").read_text())
 
 
 def _answer(connection: Connection, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -198,5 +205,5 @@ def _serve(setup: Setup, connection: Connection) -> None:
 
 if __name__ == "__main__":
     _serve(Setup(*json.loads(os.environ[SETUP])), Connection(int(sys.argv[1])))
-elif __name__ == "__mp_main__" and (_setup := Setup(*json.loads(os.environ[SETUP]))).engine == "sglang":
-    Sglang.prepare_scheduler(_setup)
+elif __name__ == "__mp_main__" and Setup(*json.loads(os.environ[SETUP])).engine == "sglang":
+    Sglang.prepare_scheduler()

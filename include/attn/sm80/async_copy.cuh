@@ -17,4 +17,13 @@ __device__ void copy_async(void* destination, const void* source, bool is_read) 
   }
 }
 
+// Closes a group of this thread's copies.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once all of this thread's groups have landed, but for the latest kLeft.
+template <int kLeft>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
+}
+
 }  // namespace attn

@@ -6,6 +6,7 @@
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
+#include <cute/arch/mma_sm89.hpp>
 
 #include "attn/common/warp.cuh"
 
@@ -30,11 +31,12 @@ struct alignas(128) SwizzledTile {
   }
 };
 
-// sum[16, 8] += a[16, 16] b[16, 8]
+// sum[16, 8] += a[16, K] b[K, 8], where K is 16, or 32 for e4m3 (8.9 and later).
 template <class T>
 __device__ void mma(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
-  using Atom = std::conditional_t<std::is_same_v<T, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
+  using Wide = std::conditional_t<std::is_same_v<T, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+  using Atom = std::conditional_t<std::is_same_v<T, cutlass::float_e4m3_t>, cute::SM89_16x8x32_F32E4M3E4M3F32_TN, Wide>;
   Atom::fma(sum[0], sum[1], sum[2], sum[3], a[0], a[1], a[2], a[3], b0, b1, sum[0], sum[1], sum[2], sum[3]);
 }
 

@@ -16,10 +16,11 @@ struct alignas(1024) Panel {
 
   __device__ uint4* chunk(uint32_t row, uint32_t number) { return &chunks[0][0] + ((8 * row | row % 8) ^ number); }
 
-  // Four 8 x 8 matrices, of which each lane names one row.
+  // Four 8 x 8 matrices, of which each lane names one row. `eights` further rows of eight cost no arithmetic.
   template <class Atom = cute::SM75_U32x4_LDSM_N>
-  __device__ void load(uint32_t row, uint32_t number, uint32_t* words) {
-    Atom::copy(*reinterpret_cast<const cute::uint128_t*>(chunk(row, number)), words[0], words[1], words[2], words[3]);
+  __device__ void load(uint32_t row, uint32_t number, uint32_t* words, int eights = 0) {
+    const auto& source = *reinterpret_cast<const cute::uint128_t*>(chunk(row, number) + 64 * eights);
+    Atom::copy(source, words[0], words[1], words[2], words[3]);
   }
   __device__ void store(uint32_t row, uint32_t number, const uint32_t* words) {
     auto& destination = *reinterpret_cast<cute::uint128_t*>(chunk(row, number));

@@ -2,7 +2,7 @@ import pytest
 from emulated import serving
 
 
-@pytest.fixture(params=["mla.sm90", "mla.sm100", "mla.triton"])
+@pytest.fixture(params=["mla.sm80", "mla.sm90", "mla.sm100", "mla.triton"])
 def backend(request):
     with serving(request.param, "v4-delayed", verified=True) as name:
         yield name

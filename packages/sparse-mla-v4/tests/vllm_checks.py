@@ -143,7 +143,8 @@ def v4():
         check_v4(config, layer, *MIXED)
 
 
-def dsa(cache):
+def dsa(cache, capability="9.0"):
+    engine.Platform.capability = engine.DeviceCapability(*map(int, capability.split(".")))
     config, model = engine.build("glm", {"index_topk": 128}, kv_cache_dtype=cache, **SPECULATIVE)
     layer = model.model.layers[1].self_attn
     assert type(layer.impl).__module__.startswith("attn_sparse_mla_v4")

@@ -51,7 +51,15 @@ class Platform(NonNvmlCudaPlatform):
 
 
 vllm.platforms._current_platform = Platform()
-deep_gemm.get_paged_mqa_logits_metadata = lambda lengths, page_size, sms, **_: lengths.new_zeros(sms + 1, 2)
+
+
+def plan_logits(lengths, page_size, sms, **_):
+    assert Platform.capability.major > 8, "DeepGEMM does not run there"
+    return lengths.new_zeros(sms + 1, 2)
+
+
+deep_gemm.get_paged_mqa_logits_metadata = plan_logits
+
 
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment

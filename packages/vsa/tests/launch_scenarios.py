@@ -21,9 +21,9 @@ sys.argv = [each for each in sys.argv if each != "--no-cublas"]
 (implementation,) = (each for each in registry().named(sys.argv[1]) if each.op == "block_sparse_attention")
 sizes, left_out, gpu = ((128, 64), (64, 128), (128, 128)), (), contextlib.nullcontext()
 if sys.argv[2:]:
-    from emulated import blackwell
+    from emulated import posing
 
-    sizes, left_out, gpu = sizes[:1], ("long", "many", "hot", "scores", "volume", "prefix_"), blackwell(sys.argv[2])
+    sizes, left_out, gpu = sizes[:1], ("long", "many", "hot", "scores", "volume", "prefix_"), posing(sys.argv[2])
 
 cases = [
     case

@@ -30,12 +30,12 @@ FAULTS = {
 
 if __name__ == "__main__":
     import torch
-    from emulated import blackwell
+    from emulated import posing
 
     from attn_core._conformance import cases_of, run_case
     from attn_vsa._plugin import SM100
 
-    with blackwell(sys.argv[1]):
+    with posing(sys.argv[1]):
         for case in cases_of(SM100):
             is_typical = case.dtype == torch.bfloat16 and case.dims == {"head_dim": 128, "block_size": 64}
             if is_typical and case.name in ("every_block_listed", "long_lists"):

@@ -2,6 +2,7 @@
 // The arguments of every entry point have been checked, but not what their tensors hold.
 #pragma once
 
+#include "chain.cuh"
 #include "fp8.cuh"
 #include "sparse_mla/common/params.cuh"
 
@@ -10,27 +11,6 @@ namespace attn::v4 {
 using mla::Bf16, mla::Rotation, mla::rotation_of, mla::scale_of;
 
 inline constexpr int kHeadDim = 512, kIndexDim = 128;
-
-// A decode step is a chain of short kernels, so each is launched while the one before still runs.
-inline constexpr Start kChained = __CUDA_ARCH_LIST__ >= 900 ? Start::kEarly : Start::kInTurn;
-
-// Lets the next such kernel start.
-__device__ inline void admit_next() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-
-// Comes before such a kernel touches global memory.
-__device__ inline void await_turn() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-}
-
-__device__ inline void take_turn() { admit_next(), await_turn(); }
-
-__device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // [rows, channels] or [rows, groups, channels]. A null pointer means absent.
 template <class T>

@@ -48,6 +48,7 @@ VLLM = Engine(
         f"{_MLA}.indexer:DeepseekV32IndexerPrefillChunkMetadata": (
             "... block_table cu_seqlen_ks cu_seqlen_ke cu_seq_lens max_seqlen_k token_start token_end"
         ),
+        f"{_MLA}.indexer:has_deep_gemm": "",
         f"{_MLA}.indexer:DeepseekV32IndexerPrefillMetadata": "... chunks shardq_gather_indices",
         f"{_MLA}.indexer:DeepSeekV32IndexerDecodeMetadata": "... block_table seq_lens decode_lens requires_padding",
     },

@@ -8,7 +8,8 @@ import torch
 from attn_core.plugin import Call, Command, Evidence, Implementation, Op, Plugin, Support
 
 _BLACKWELL = ("sm100", "sm103")
-_OTHER_ARCHS = ("sm80", "sm86", "sm89", *_BLACKWELL, "sm120", "sm121")
+_WARP_MMA = ("sm80", "sm86", "sm89", "sm120", "sm121")
+_OTHER_ARCHS = (*_WARP_MMA[:3], *_BLACKWELL, *_WARP_MMA[3:])
 _SUPPORT = Support(
     min_capability=(8, 0),
     dtypes=(torch.bfloat16, torch.float16),
@@ -47,6 +48,14 @@ SM90 = Implementation(
     priority=100,
     images="attn_sparse_mla_v4",
     evidence={"sm90": Evidence.HARDWARE},
+)
+
+SM80 = replace(
+    SM90,
+    name="mla.sm80",
+    forward="attn_sparse_mla_v4._backends.cuda.sparse_mla:sm80",
+    supports=replace(SM90.supports, archs=_WARP_MMA, features=tuple(x for x in _SUPPORT.features if x != "signals")),
+    evidence=dict.fromkeys(_WARP_MMA, Evidence.SAME_SOURCE),
 )
 
 
@@ -160,11 +169,13 @@ PLUGIN = Plugin(
     implementations=(
         SM90,
         SM100,
+        SM80,
         TRITON,
         TRITON_LOGITS,
         *_from_images("v4.sm90", _KERNELS, ("sm90",), Evidence.HARDWARE),
         replace(_SM100_LOGITS, supports=replace(_SM100_LOGITS.supports, dims={**_LOGITS.dims, "index_heads": (64,)})),
         *_from_images("v4.sm100", ("gemm",), _BLACKWELL, Evidence.EMULATED),
+        *_from_images("v4.sm80", ("index_logits",), _WARP_MMA, Evidence.SAME_SOURCE),
         *_from_images("v4.cuda", ("topk", "rows"), _OTHER_ARCHS, Evidence.SAME_SOURCE),
     ),
     demos=(
@@ -190,6 +201,7 @@ PLUGIN = Plugin(
             ("layer", "layer:layer", "A whole V4-Pro CSA layer"),
             ("eager", "layer:eager", "That layer's decode step when it is called, against a CUDA graph"),
             ("stages", "layer:stages", "Each stage of that layer"),
+            ("dsa", "dsa:prefill", "One layer of V3.2 and GLM-5 in transformers, with and without enable_dsa"),
         )
     ),
 )

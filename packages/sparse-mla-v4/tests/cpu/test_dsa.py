@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from attn_sparse_mla_v4._bench import dsa
 from attn_sparse_mla_v4._ops import select_entries
 from attn_sparse_mla_v4.integrations import _dsa
 from attn_sparse_mla_v4.integrations.transformers import enable_dsa
@@ -165,3 +166,12 @@ def test_bad_input_leaves_the_model_as_it_was(changes, message):
     with pytest.raises(ValueError, match=message):
         enable_dsa(model, quantize=True)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa"])
+def test_the_benchmarks_contenders_are_right(kind):
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2)
+    race = dsa.race(
+        transformers, kind, 24, torch.device("cpu"), hidden_size=256, q_lora_rank=64, index_topk=16, **heads
+    )
+    assert all(race.error(name, run()) < race.error_limit for name, run in race.contenders.items())

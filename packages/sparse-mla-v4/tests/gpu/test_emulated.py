@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from cuts import NARROWEST, WIDEST, forcing
-from emulated import TIMINGS, blackwell, built
+from emulated import TIMINGS, built, posing
 from sanitizer import sanitize
 
 from attn_core import sparse_mla
@@ -35,7 +35,7 @@ def cases(backend):
 @pytest.mark.parametrize("cut", [None, (NARROWEST, 1), (WIDEST, 1), (WIDEST, 3)], ids=str)
 @pytest.mark.parametrize("case", cases_of(SM100), ids=str)
 def test_attention(case, cut, timing):
-    with blackwell(f"v4-{timing}"), forcing(*cut) if cut else contextlib.nullcontext():
+    with posing(f"v4-{timing}"), forcing(*cut) if cut else contextlib.nullcontext():
         run_case(case, GPU)
 
 
@@ -43,14 +43,14 @@ def test_attention(case, cut, timing):
 @pytest.mark.parametrize("case", cases("v4.sm100"), ids=str)
 def test_gemms_and_logits(case, timing):
     is_declined = case.name.endswith("pages_of_32")
-    with blackwell(f"v4-{timing}"), pytest.raises(Declined) if is_declined else contextlib.nullcontext():
+    with posing(f"v4-{timing}"), pytest.raises(Declined) if is_declined else contextlib.nullcontext():
         run_case(case, GPU)
 
 
 @pytest.mark.parametrize("case", cases("v4.cuda"), ids=str)
 def test_the_other_stages(case):
     """They have no asynchronous results."""
-    with blackwell("v4-immediate"):
+    with posing("v4-immediate"):
         try:
             run_case(case, GPU)
         except Declined as reason:
@@ -66,7 +66,7 @@ def test_under_compute_sanitizer(backend, cut):
 
 
 def test_the_benchmark_takes_it_once_verified():
-    with blackwell("v4-immediate", verified=True):
+    with posing("v4-immediate", verified=True):
         ours = run_race(replace(suites.decode(GPU).races[0](), replays=False), GPU, 1).entries[0]
     assert (ours.name, ours.failure) == ("mla.sm100", None)
 
@@ -107,7 +107,7 @@ def test_a_layer_agrees_with_hopper(config, ratio, fp8, monkeypatch, record_prop
     text = torch.randn(384, config.hidden_size, device=GPU, dtype=torch.bfloat16)
 
     hopper = Run(layer, config, text, is_pro)
-    with blackwell("v4-delayed", verified=True):
+    with posing("v4-delayed", verified=True):
         ours = Run(layer, config, text, is_pro, hopper.selections)
     assert ours.served == {name.replace("sm90", "sm100") for name in hopper.served}
     assert not any("reference" in name for name in ours.served)

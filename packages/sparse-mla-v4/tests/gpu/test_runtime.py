@@ -32,6 +32,13 @@ def assert_matches_reference(out, q, kv):
     judge("out", out, sparse_mla(q.float(), kv, backend="reference"), OUT_LIMITS)
 
 
+@pytest.fixture
+def signalled(backend):
+    if backend == "mla.sm80":
+        pytest.skip("takes no signals")
+    return backend
+
+
 def test_70000_queries(backend):
     q, kv = draw(70000, heads=8, width=40)
     assert_matches_reference(sparse_mla(q, kv, backend=backend), q, kv)
@@ -102,7 +109,7 @@ def test_a_call_that_starts_early_waits_for_the_one_before(backend, rows, heads)
 
 
 @pytest.mark.parametrize("heads", [16, 128])
-def test_overlaps_with_a_producer_on_another_stream(backend, heads):
+def test_overlaps_with_a_producer_on_another_stream(signalled, heads):
     q, kv = draw(64, heads)
     late_q, late = torch.empty_like(q), replace(kv, indices=torch.empty_like(kv.indices))
     signals = Signals(q_ready=zeros(8), status=zeros(1), o_ready=zeros(128), rows_per_flag=8, timeout=5.0)
@@ -117,13 +124,13 @@ def test_overlaps_with_a_producer_on_another_stream(backend, heads):
 
     # Loading a kernel can wait for the device, so each of them runs once before anything waits.
     produce()
-    expected = sparse_mla(late_q, late, signals=signals, max_sms=16, backend=backend)
+    expected = sparse_mla(late_q, late, signals=signals, max_sms=16, backend=signalled)
     late_q.fill_(torch.nan)
     late.indices.fill_(-1)
     signals.reset()
     torch.cuda.synchronize()
 
-    out = sparse_mla(late_q, late, signals=signals, max_sms=16, backend=backend)
+    out = sparse_mla(late_q, late, signals=signals, max_sms=16, backend=signalled)
     with torch.cuda.stream(producer):
         produce()
     torch.cuda.synchronize()
@@ -132,19 +139,19 @@ def test_overlaps_with_a_producer_on_another_stream(backend, heads):
     assert torch.equal(out, expected)
     assert signals.o_ready.all()
     assert not raised_before[112:].any()
-    assert raised_before[:96].all() == (backend != "mla.triton")
+    assert raised_before[:96].all() == (signalled != "mla.triton")
 
 
 @pytest.mark.parametrize("heads", [64, 128])
-def test_a_flag_that_never_comes_leaves_the_context_usable(backend, heads):
+def test_a_flag_that_never_comes_leaves_the_context_usable(signalled, heads):
     q, kv = draw(500, heads)
     signals = Signals(q_ready=zeros(500) + 1, status=zeros(1), o_ready=zeros(1000), timeout=0.05)
     signals.q_ready[137] = 0
-    sparse_mla(q, kv, signals=signals, max_sms=100 if backend == "mla.sm100" else None, backend=backend)
+    sparse_mla(q, kv, signals=signals, max_sms=100 if signalled == "mla.sm100" else None, backend=signalled)
     with pytest.raises(TimeoutError, match=r"q_ready\[137\]"):
         signals.check()
     assert not signals.o_ready[274:276].any()
-    assert_matches_reference(sparse_mla(q, kv, backend=backend), q, kv)
+    assert_matches_reference(sparse_mla(q, kv, backend=signalled), q, kv)
 
 
 AOT_PROGRAM = """

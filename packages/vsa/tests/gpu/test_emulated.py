@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from compiled import with_helpers
-from emulated import TIMINGS, blackwell, built
+from emulated import TIMINGS, built, posing
 from planted_faults import FAULTS
 from sanitizer import sanitize
 from video_cases import draw, results
@@ -30,13 +30,13 @@ HERE, GPU = Path(__file__).parents[1], torch.device("cuda", 0)
 @pytest.mark.parametrize("timing", TIMINGS)
 @pytest.mark.parametrize("case", cases_of(SM100), ids=str)
 def test_conformance(case, timing):
-    with blackwell(f"vsa-{timing}"):
+    with posing(f"vsa-{timing}"):
         run_case(case, GPU)
 
 
 @pytest.mark.parametrize("case", [case for case in cases_of(APPROXIMATE) if case.dtype == torch.bfloat16], ids=str)
 def test_approximate_attention(case):
-    with blackwell("vsa-delayed"):
+    with posing("vsa-delayed"):
         run_case(case, GPU)
 
 
@@ -44,7 +44,7 @@ def test_approximate_attention(case):
 def test_wan_480p(timing, record_property):
     inputs, grad, options = draw({"grid": (21, 30, 52), "sparsity": 0.8})
     exact = results([x.float() for x in inputs], grad, **options, backend="reference")
-    with blackwell(f"vsa-{timing}"):
+    with posing(f"vsa-{timing}"):
         got = results(inputs, grad, **options, backend="vsa.sm100")
     errors = [((one - other).norm() / other.norm()).item() for one, other in zip(got, exact, strict=True)]
     record_property("errors", errors)
@@ -70,7 +70,7 @@ def test_under_compute_sanitizer():
 @pytest.mark.usefixtures("fresh_state")
 def test_it_is_chosen_only_once_verified():
     inputs, grad, options = draw({"grid": (4, 4, 8), "topk": 1})
-    with blackwell("vsa-immediate"):
+    with posing("vsa-immediate"):
         with pytest.warns(BackendWarning, match="run `attn verify vsa.sm100`"):
             results(inputs, None, **options)
         verdicts.record(SM100, devices.query(GPU), passed=True)
@@ -83,7 +83,7 @@ def test_it_is_chosen_only_once_verified():
 def test_an_image_is_not_launched_on_another_architecture():
     inputs, _, options = draw({"grid": (4, 4, 8), "topk": 1})
     expected = results(inputs, None, **options, backend="vsa.triton")
-    with blackwell("vsa-immediate", (10, 3)):
+    with posing("vsa-immediate", (10, 3)):
         with pytest.warns(BackendWarning, match='reinstall it with TORCH_CUDA_ARCH_LIST="10.3"') as warnings:
             got = [results(inputs, None, **options)[0] for _ in range(2)]
         assert [each.category for each in warnings].count(BackendWarning) == 1
@@ -95,8 +95,8 @@ def test_an_image_is_not_launched_on_another_architecture():
 
 def test_the_benchmark_pins_it(monkeypatch):
     monkeypatch.setattr(bench, "_OF_GB300", [Shape(heads=2, tokens=512, topk=2)])
-    with blackwell("vsa-immediate"):
-        rows = [run_race(build(), GPU, 1) for build in bench.blackwell(GPU).races]
+    with posing("vsa-immediate"):
+        rows = [run_race(build(), GPU, 1) for build in bench.posing(GPU).races]
     assert [[(each.name, each.failure) for each in row.entries[:2]] for row in rows] == [
         [("vsa.sm100", None), ("vsa.triton", None)]
     ] * 2

@@ -3,18 +3,12 @@
 
 #include "common/arguments.cuh"
 #include "attn/common/accumulator_rows.cuh"
-#include "attn/sm90/barrier.cuh"
-#include "attn/sm90/tensor_map.cuh"
-
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
 
 namespace attn::v4 {
 
 inline constexpr int kBoxKeys = 64;  // a page holds whole boxes
 
 struct LogitsParams {
-  CUtensorMap q_map, codes_map;  // an MXFP4 row arrives with 64 zeros after it
   const uint8_t* q;
   const uint32_t* q_scales;
   Array<const uint8_t> codes;
@@ -43,21 +37,14 @@ struct LogitsParams {
   }
 };
 
-// Follows the barriers' initialisation. A later kernel that is let in early might take the SMs that a bounded launch
-// leaves free, or crowd unevenly onto those of an MXFP4 launch, which has room to spare.
+// A later kernel that is let in early might take the SMs that a bounded launch leaves free, or crowd unevenly onto
+// those of an MXFP4 launch, which has room to spare.
 __device__ inline void start(const LogitsParams& p) {
-  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&p.q_map), cute::prefetch_tma_descriptor(&p.codes_map);
   if (!p.is_bounded && !p.q_scales) admit_next();
   await_turn();
 }
 
-// What is read only once should not push the logits out of L2.
-template <bool kIsReadOnce = false>
-__device__ void load_box(const CUtensorMap& map, Barrier& barrier, void* box, int row, int page) {
-  cute::SM90_TMA_LOAD_3D::copy(&map, barrier.handle(), kIsReadOnce ? kEvictFirst : kEvictNormal, box, 0, row, page);
-}
-
-// A warpgroup's queries. Their heads are the columns of an accumulator, and keys its rows.
+// The queries of a warp or a warpgroup. Their heads are the columns of an accumulator, and keys its rows.
 // A quad's lane stores for key `lane % 2` of its two, and for every second query from `lane / 2`.
 template <int kQueries, int kHeads>
 class Queries {
@@ -123,47 +110,38 @@ class Queries {
   } rows_[kStores];
 };
 
-// The heads of a block's queries make `columns`: 64, 128, or 128 for each warpgroup of the architecture's large kernel.
+// The heads of a block's queries make `columns`: 64, 128, or those of the architecture's large kernel.
 void launch_logits(const Target& target, int ctas, int heads, int columns, const LogitsParams& params);
 
 inline void logits(Tensor q, OptionalTensor q_scales, Tensor codes, Tensor scales, OptionalTensor table, Tensor weights,
                    OptionalTensor starts, OptionalTensor ends, Tensor out, bool is_relative, int columns, int ctas,
                    bool is_bounded) {
   const Target target(q);
-  // A row of codes is described as elements of 16 bits.
-  const int64_t requests = q.size(0), tokens = q.size(1), page_rows = codes.size(1), row = q.size(3) / 2;
-  const uint32_t heads = q.size(2), per_request = divide_up(tokens, columns / heads),
-                 box = std::min(columns, 128) / heads;
-  const LogitsParams params{
-      .q_map =
-          tensor_map_16bit(data<void>(q), {{row, 1, 64}, {heads, row, heads}, {requests * tokens, row * heads, box}}),
-      .codes_map = tensor_map_16bit(
-          data<void>(codes),
-          {{row, 1, 64}, {page_rows, codes.stride(1) / 2, kBoxKeys}, {codes.size(0), codes.stride(0) / 2, 1}},
-          CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
-      .q = data<uint8_t>(q),
-      .q_scales = data<uint32_t>(q_scales),
-      .codes = Array<const uint8_t>::of(codes),
-      .scales = data<float>(scales),
-      .weights = data<float>(weights),
-      .table = data<int>(table),
-      .starts = data<int>(starts),
-      .ends = data<int>(ends),
-      .out = data<float>(out),
-      .scale_stride = scales.stride(0),
-      .table_stride = table.has_value() ? table.value().stride(0) : 0,
-      .out_stride = out.stride(0),
-      .tokens = int(tokens),
-      .keys = int(page_rows * (table.has_value() ? table.value().size(1) : 1)),
-      .pages = int(codes.size(0)),
-      .page_rows = int(page_rows),
-      .columns = int(out.size(1)),
-      .blocks = uint32_t(requests * per_request),
-      .share = UINT64_MAX / ctas,
-      .is_relative = is_relative,
-      .is_bounded = is_bounded,
-      .page_boxes = divide_up(page_rows, kBoxKeys),
-      .request_blocks = per_request};
+  const int64_t requests = q.size(0), tokens = q.size(1), page_rows = codes.size(1);
+  const uint32_t heads = q.size(2), per_request = divide_up(tokens, columns / heads);
+  const LogitsParams params{.q = data<uint8_t>(q),
+                            .q_scales = data<uint32_t>(q_scales),
+                            .codes = Array<const uint8_t>::of(codes),
+                            .scales = data<float>(scales),
+                            .weights = data<float>(weights),
+                            .table = data<int>(table),
+                            .starts = data<int>(starts),
+                            .ends = data<int>(ends),
+                            .out = data<float>(out),
+                            .scale_stride = scales.stride(0),
+                            .table_stride = table.has_value() ? table.value().stride(0) : 0,
+                            .out_stride = out.stride(0),
+                            .tokens = int(tokens),
+                            .keys = int(page_rows * (table.has_value() ? table.value().size(1) : 1)),
+                            .pages = int(codes.size(0)),
+                            .page_rows = int(page_rows),
+                            .columns = int(out.size(1)),
+                            .blocks = uint32_t(requests * per_request),
+                            .share = UINT64_MAX / ctas,
+                            .is_relative = is_relative,
+                            .is_bounded = is_bounded,
+                            .page_boxes = divide_up(page_rows, kBoxKeys),
+                            .request_blocks = per_request};
   launch_logits(target, ctas, heads, columns, params);
 }
 

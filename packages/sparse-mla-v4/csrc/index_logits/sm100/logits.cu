@@ -12,6 +12,7 @@
 #include <cuda/ptx>
 
 #include "index_logits/common/scheduler.cuh"
+#include "index_logits/common/tma.cuh"
 #include "attn/sm80/async_copy.cuh"
 #include "attn/sm90/panel.cuh"
 #include "attn/sm100/tcgen05.cuh"
@@ -43,7 +44,7 @@ class Scorer {
   static constexpr int kAhead = Shared::kAhead;
 
  public:
-  __device__ Scorer(const LogitsParams& params, Shared& shared)
+  __device__ Scorer(const TmaParams& params, Shared& shared)
       : p_(params),
         shared_(shared),
         warp_(uniform(threadIdx.x / 32)),
@@ -144,14 +145,14 @@ class Scorer {
     }
   }
 
-  const LogitsParams& p_;
+  const TmaParams& p_;
   Shared& shared_;
   uint32_t warp_, columns_, tiles_ = 0;  // scored so far, of all items
   Queries<kQueries, kHeads> queries_;
 };
 
 template <int kGroups, int kQueries, bool kIsMxfp4>
-__global__ void __launch_bounds__(128 * kGroups, 1) index_logits(const __grid_constant__ LogitsParams p) {
+__global__ void __launch_bounds__(128 * kGroups, 1) index_logits(const __grid_constant__ TmaParams p) {
   using Shared = Memory<kGroups, kQueries>;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -169,7 +170,7 @@ __global__ void __launch_bounds__(128 * kGroups, 1) index_logits(const __grid_co
 }
 
 template <int kGroups, int kQueries>
-void launch_ctas(const Target& target, int ctas, const LogitsParams& params) {
+void launch_ctas(const Target& target, int ctas, const TmaParams& params) {
   constexpr int kThreads = 128 * kGroups, kBytes = sizeof(Memory<kGroups, kQueries>);
   if (params.q_scales) {
     launch<index_logits<kGroups, kQueries, true>, kThreads, kBytes, kChained>(target, ctas, params);
@@ -180,9 +181,9 @@ void launch_ctas(const Target& target, int ctas, const LogitsParams& params) {
 
 }  // namespace
 
-void launch_logits(const Target& target, int ctas, int, int columns, const LogitsParams& params) {
+void launch_logits(const Target& target, int ctas, int heads, int columns, const LogitsParams& params) {
   const auto run = columns == 64 ? launch_ctas<1, 1> : columns == 128 ? launch_ctas<1, 2> : launch_ctas<3, 2>;
-  run(target, ctas, params);
+  run(target, ctas, TmaParams::of(params, heads, columns));
 }
 
 }  // namespace attn::v4

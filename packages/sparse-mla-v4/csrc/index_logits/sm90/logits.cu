@@ -12,7 +12,8 @@
 #include <cuda/ptx>
 
 #include "index_logits/common/scheduler.cuh"
-#include "common/codes.cuh"
+#include "index_logits/common/tma.cuh"
+#include "index_logits/common/mxfp4.cuh"
 #include "attn/sm80/async_copy.cuh"
 #include "attn/sm90/panel.cuh"
 
@@ -37,38 +38,13 @@ struct Memory {
   Barrier q_ready, filled[kStages], free[kStages];
 };
 
-// Half of an MXFP4 row. Two neighbouring threads take a row.
-struct HalfRow {
-  uint4 blocks[2];
-  uint32_t scales;
-
-  __device__ static HalfRow load(const uint8_t* codes, const void* scales) {
-    const uint4* source = reinterpret_cast<const uint4*>(codes) + threadIdx.x % 2 * 2;
-    return {{source[0], source[1]}, *static_cast<const uint32_t*>(scales)};
-  }
-
-  template <int kRows>
-  __device__ void widen(Panel<kRows>& panel, float* row_scales, int row) const {
-    const uint32_t exponent = Widener::common_exponent(scales);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int block = threadIdx.x % 2 * 2 + i;
-      const Widener widener(int(scales >> 8 * block & 255) - int(exponent));
-      *panel.chunk(row, 2 * block) = widener(blocks[i].x, blocks[i].y);
-      *panel.chunk(row, 2 * block + 1) = widener(blocks[i].z, blocks[i].w);
-    }
-    if (threadIdx.x % 2 == 0) row_scales[row] = scale_of(exponent);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  }
-};
-
 template <int kGroups, int kColumns, int kHeads, bool kIsMxfp4>
 class Scorer {
   using Shared = Memory<kGroups, kColumns, kIsMxfp4>;
   static constexpr int kQueries = kColumns / kHeads, kAhead = Shared::kAhead;
 
  public:
-  __device__ Scorer(const LogitsParams& params, Shared& shared)
+  __device__ Scorer(const TmaParams& params, Shared& shared)
       : p_(params), shared_(shared), warp_(uniform(threadIdx.x / 32)) {}
 
   __device__ void run() {
@@ -105,6 +81,7 @@ class Scorer {
         HalfRow::load(p_.q + row * kIndexDim / 2, p_.q_scales + row)
             .widen(shared_.q[group], shared_.q_scales[group], column);
       }
+      cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     } else if (warp_ == 0 && cute::elect_one_sync()) {
       shared_.q_ready.arrive_expecting(sizeof(shared_.q));
 #pragma unroll
@@ -122,9 +99,10 @@ class Scorer {
     if constexpr (kIsMxfp4) {
       // MXFP4 goes through registers, where it is widened.
       const HalfRow half = is_there ? HalfRow::load(p_.codes.at(page, first + key), scale) : HalfRow{};
-      if (kGroups == 1 && tile + kPrefetched < last) prefetch_tile(request, tile + kPrefetched, key);
+      if (kGroups == 1 && tile + kPrefetched < last) prefetch_tile(p_, request, tile + kPrefetched, key);
       shared_.free[stage].wait(~(count / Shared::kStages) & 1);
       half.widen(shared_.keys[stage], shared_.scales[stage], key);
+      cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
       shared_.filled[stage].arrive();
     } else {
       // FP8 codes come by TMA, and their scales by cp.async.
@@ -137,13 +115,6 @@ class Scorer {
       }
     }
     __syncwarp();
-  }
-
-  __device__ void prefetch_tile(int request, int tile, uint32_t key) const {
-    const auto [page, first] = p_.find(request, tile);
-    if (!p_.exists(page, first + key)) return;
-    const void *codes = p_.codes.at(page, first + key), *scale = p_.scales + page * p_.scale_stride + first + key;
-    prefetch(threadIdx.x % 2 ? scale : codes);
   }
 
   __device__ void score(int tile) {
@@ -168,14 +139,14 @@ class Scorer {
     queries_.store(x, scale, tile * kTileKeys + key);
   }
 
-  const LogitsParams& p_;
+  const TmaParams& p_;
   Shared& shared_;
   uint32_t warp_, tiles_ = 0;  // scored so far, of all items
   Queries<kQueries, kHeads> queries_;
 };
 
 template <int kGroups, int kColumns, int kHeads, bool kIsMxfp4>
-__global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const __grid_constant__ LogitsParams p) {
+__global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const __grid_constant__ TmaParams p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Memory<kGroups, kColumns, kIsMxfp4>*>(memory);
   if (const uint32_t i = threadIdx.x; i < shared.kStages)
@@ -188,7 +159,7 @@ __global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const
 }
 
 template <int kGroups, int kColumns>
-void launch_ctas(const Target& target, int ctas, int heads, const LogitsParams& params) {
+void launch_ctas(const Target& target, int ctas, int heads, const TmaParams& params) {
   const auto run = [&]<int kHeads, bool kIsMxfp4>() {
     constexpr int kBytes = sizeof(Memory<kGroups, kColumns, kIsMxfp4>);
     launch<index_logits<kGroups, kColumns, kHeads, kIsMxfp4>, 128 * kGroups, kBytes, kChained>(target, ctas, params);
@@ -204,7 +175,7 @@ void launch_ctas(const Target& target, int ctas, int heads, const LogitsParams& 
 
 void launch_logits(const Target& target, int ctas, int heads, int columns, const LogitsParams& params) {
   const auto run = columns == 64 ? launch_ctas<1, 64> : columns == 128 ? launch_ctas<1, 128> : launch_ctas<4, 128>;
-  run(target, ctas, heads, params);
+  run(target, ctas, heads, TmaParams::of(params, heads, columns));
 }
 
 }  // namespace attn::v4

@@ -4,7 +4,7 @@
 #include "attn/common/accumulator_rows.cuh"
 #include "common/fp8.cuh"
 #include "results.cuh"
-#include "pipeline.cuh"
+#include "stage.cuh"
 
 namespace attn::mla {
 
@@ -17,7 +17,8 @@ struct Epilogue {
   int first_head, first_channel;
   float (&sum)[kCount];
 
-  __device__ void all(const Rotations& rotations) const {
+  // `rotations` has the cosines and sines for the output: `has_out` and `out`.
+  __device__ void all(const auto& rotations) const {
     if (p.partials.splits > 1) return partial();
     if (p.results.out.data) bf16();
     if (p.results.fp8_values.data) fp8(rotations);
@@ -47,7 +48,7 @@ struct Epilogue {
   }
 
   // This turns the sums' rotary channels back, so it comes last.
-  __device__ void fp8(const Rotations& rotations) const {
+  __device__ void fp8(const auto& rotations) const {
     if (first_channel + 2 * kCount == kValueDim && rotations.has_out) {
       constexpr int kFirst = kCount - kRotaryDim / 2;
 #pragma unroll

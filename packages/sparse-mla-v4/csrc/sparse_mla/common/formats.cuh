@@ -13,9 +13,28 @@ struct Channels16 {
   uint4 first, second;
 };
 
+__device__ inline uint32_t scaled(uint32_t pair, PowerOfTwo scale) { return bf16_product(pair, scale.twice); }
+
+__device__ inline uint32_t scaled(uint32_t pair, float scale) {
+  const float2 x = unpack<cutlass::bfloat16_t>(pair);
+  return pack<cutlass::bfloat16_t>(x.x * scale, x.y * scale);
+}
+
 template <class Scale>
 __device__ Channels16 from_e4m3(uint4 codes, Scale scale) {
-  return {from_e4m3(codes.x, codes.y, scale), from_e4m3(codes.z, codes.w, scale)};
+  if constexpr (kHasFp8) return {from_e4m3(codes.x, codes.y, scale), from_e4m3(codes.z, codes.w, scale)};
+
+  // With its sign in bit 15 and its other bits from bit 4, a code is a bf16 number that is 2^120 times too small.
+  // One NaN spoils all 16 channels, as it does every logit of its row.
+  const bool has_nan = (nan_flags(codes.x) | nan_flags(codes.y) | nan_flags(codes.z) | nan_flags(codes.w)) & 0x80808080;
+  const auto pair = [&](uint32_t word, uint32_t selectors) {
+    return scaled(bf16_product(permute(word, 0, selectors) << 4 & 0x87f087f0, has_nan ? 0x7fff7fff : 0x7b807b80),
+                  scale);
+  };
+  const auto eight = [&](uint32_t low, uint32_t high) {
+    return uint4{pair(low, 0x9180), pair(low, 0xb3a2), pair(high, 0x9180), pair(high, 0xb3a2)};
+  };
+  return {eight(codes.x, codes.y), eight(codes.z, codes.w)};
 }
 
 // 448 e4m3 with a UE8M0 for each 64.

@@ -9,15 +9,7 @@ namespace attn::mla {
 // `Formats` are the quantised ones that it can meet.
 template <class Ring, class... Formats>
 class Gather {
-  static constexpr uint32_t kTogether = Ring::kStepStages, kStepRows = kTogether * kStageRows;
-
-  // A query's key tiles, in whole steps: those of the first pool, then those of the second.
-  struct Tiles {
-    int lengths[2];
-
-    __device__ int of_pool(int pool) const { return (uint32_t(lengths[pool]) + kStepRows - 1) / kStepRows * kTogether; }
-    __device__ int pool(int tile) const { return tile >= of_pool(0); }
-  };
+  static constexpr uint32_t kTogether = Ring::kStepStages;
 
  public:
   __device__ Gather(const Params& params, Ring& ring) : p_(params), ring_(ring), writer_(ring) {}
@@ -25,24 +17,16 @@ class Gather {
   __device__ __forceinline__ void run() {
     for (uint32_t number = Ring::first_item(), turn = 0; number < p_.items; number += Ring::item_stride(), ++turn) {
       const Item item = Ring::item(p_, number);
-      const bool has_query = await(item.row);
-
-      // Take this split's share of the query's steps. A split that gets none still sends one, fully masked.
-      Tiles tiles{{uniform(p_.pools[0].length(item.row)), uniform(p_.pools[1].length(item.row))}};
-      const uint32_t total = has_query ? tiles.of_pool(0) + tiles.of_pool(1) : 0;
-      int share, longer;
-      p_.splits(share, longer, total / kTogether);
-      int tile = (item.split * share + min(item.split, longer)) * kTogether;
-      const int count = share + (item.split < longer), last = tile + max(count, 1) * int(kTogether) - 1;
-      if (count == 0) tiles = {};
+      auto tiles = Tiles<kTogether>::of(p_, item, await(item.row));
+      const auto of_lane = [](int first_tile) { return first_tile + int(fresh_thread() % 32 / 8); };
 
       // Loads return in order, so each is asked for before the copies that would hold it up.
-      int slot = slot_of(item.row, tiles, tile);
+      int &tile = tiles.next, last = tiles.last, slot = tiles.slot(p_, item.row, of_lane(tile));
       copy_query(item, ring_.rotations(turn));
 #pragma unroll 1
       while (tile <= last) {
-        const Rows rows = locate(p_.pools[tiles.pool(tile + fresh_thread() % 32 / 8)], slot);
-        slot = slot_of(item.row, tiles, tile + kBatchTiles);
+        const Rows rows = Rows::of<Ring::kDim>(p_, p_.pools[tiles.pool(of_lane(tile))], slot);
+        slot = tiles.slot(p_, item.row, of_lane(tile + kBatchTiles));
         const uint32_t next = number + Ring::item_stride();
         if (tile + kBatchTiles > last && next < p_.items) prefetch_indices(p_.item(next).row);
 #pragma unroll 1
@@ -110,30 +94,10 @@ class Gather {
         if (cos_sin) copy_async<16>((is_output ? rotations.out : rotations.q) + first, cos_sin + first, true);
         if (first == 0) (is_output ? rotations.has_out : rotations.has_q) = cos_sin;
       }
-      Ring::kCtas > 1 ? writer_.copy_bf16(rows, stage % 2, stage / 2) : writer_.copy_bf16(rows, stage);
+      Ring::kCtas > 1 ? writer_.copier().copy_bf16(rows, stage % 2, stage / 2)
+                      : writer_.copier().copy_bf16(rows, stage);
       writer_.commit(Format::kBf16);
     }
-  }
-
-  // This lane's slot in the batch that starts at `first_tile`; -1 beyond the list.
-  __device__ int slot_of(int row, const Tiles& tiles, int first_tile) const {
-    const int thread = fresh_thread(), tile = first_tile + thread % 32 / 8;
-    const bool is_second = tiles.pool(tile);
-    const Pool& pool = p_.pools[is_second];
-    const uint32_t position = (tile - (is_second ? tiles.of_pool(0) : 0)) * kStageRows + row_of(thread);
-    const uint32_t length = is_second ? tiles.lengths[1] : tiles.lengths[0];
-    return position < length ? __ldca(pool.indices + row * pool.index_stride + position) : -1;
-  }
-
-  // From a slot to its row's addresses. An invalid slot gets a harmless address, and no bit in the mask.
-  __device__ Rows locate(const Pool& pool, uint32_t slot) const {
-    const bool is_valid = slot < pool.slots;
-    int page, row;
-    pool.page_rows(page, row, is_valid ? slot : 0);
-    const uint8_t* start = is_valid ? pool.cache + page * pool.page_bytes : reinterpret_cast<const uint8_t*>(p_.q.data);
-    const uint8_t* data = start + pool.layout.data_of(row);
-    const uint8_t* scales = Ring::kDim == 512 && is_valid ? start + pool.layout.scales_of(row) : data + 512;
-    return {data, scales, __ballot_sync(kWholeWarp, is_valid)};
   }
 
   // Fills the next stage with a tile of keys, its mask, and whether it ends the item.
@@ -142,11 +106,7 @@ class Gather {
     const uint32_t thread = fresh_thread();
     if (thread % 32 == 0) reinterpret_cast<uint8_t*>(&info.valid)[thread / 32] = rows.valid >> 8 * of_batch;
     if (thread == 0) info.is_last = is_last;
-    if (format == Format::kBf16) {
-      writer_.copy_bf16(rows, of_batch);
-    } else {
-      writer_.copy_codes(rows, of_batch, format);
-    }
+    writer_.copier().copy(rows, of_batch, format);
     writer_.commit(format);
   }
 

@@ -1,5 +1,6 @@
 // Joins the splits of each query, and ends it as the attention kernel ends an unsplit one.
 // A CTA takes one head, a warp one block of 128 channels, and a thread four channels.
+#include "common/chain.cuh"
 #include "common/fp8.cuh"
 #include "results.cuh"
 
@@ -41,8 +42,7 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_con
   const float4* parts = reinterpret_cast<const float4*>(p.partials.out) + int64_t{blockIdx.x} * splits * kThreads;
 
   // Let the next kernel start, and wait for the splits.
-  cudaTriggerProgrammaticLaunchCompletion();
-  cudaGridDependencySynchronize();
+  take_turn();
   const float sink = sink_of(p.results, head);
 
   // The time goes into waiting for loads, so a batch is under way at once. The launch bounds grant its registers.
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_con
 }  // namespace
 
 void launch_merge(const Target& target, int rows, const Results& results, const Partials& partials) {
-  launch<sparse_mla_merge, kThreads, 0, Start::kEarly>(target, rows * results.heads, MergeParams{results, partials});
+  launch<sparse_mla_merge, kThreads, 0, kChained>(target, rows * results.heads, MergeParams{results, partials});
 }
 
 }  // namespace attn::mla

@@ -9,13 +9,9 @@
 #include <cuda/ptx>
 
 #include "attn/sm90/barrier.cuh"
-#include "attn/sm90/panel.cuh"
-#include "attn/common/warp.cuh"
-#include "params.cuh"
+#include "stage.cuh"
 
 namespace attn::mla {
-
-inline constexpr int kStageRows = 32;
 
 enum class NamedBarrier { kScore = 1, kValue, kGather, kOutput, kPartners };
 
@@ -23,13 +19,6 @@ template <NamedBarrier kBarrier>
 __device__ void sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(int(kBarrier)), "n"(kBarrier == NamedBarrier::kValue ? 256 : 128) : "memory");
 }
-
-// The thread's number in its warpgroup.
-__device__ inline uint32_t fresh_thread() { return attn::fresh_thread() % 128; }
-
-// The row and chunk that a lane names for an A operand of 16 rows and 16 channels.
-__device__ inline uint32_t operand_row(uint32_t lane = lane_id()) { return lane % 16; }
-__device__ inline uint32_t operand_chunk(int step, uint32_t lane = lane_id()) { return 2 * step ^ lane / 16; }
 
 // A place in a ring, and the parity of its lap.
 template <uint32_t kSize>
@@ -57,7 +46,7 @@ struct Rotations {
 
 template <int kDim_, uint32_t kSteps_, int kStepPanels, int kReaders, uint32_t kStepStages_ = 1, uint32_t kCtas_ = 1>
 struct Ring {
-  static constexpr uint32_t kSteps = kSteps_, kStepStages = kStepStages_, kCtas = kCtas_;
+  static constexpr uint32_t kSteps = kSteps_, kStepStages = kStepStages_, kCtas = kCtas_, kSides = kCtas;
   static constexpr uint32_t kStages = kSteps * kStepStages;
   // A side has 256 channels. Those beyond 512 are in both.
   static constexpr int kDim = kDim_, kPanels = kDim / 64 - 4 * (kCtas - 1);
@@ -71,6 +60,7 @@ struct Ring {
   Barrier filled[kSteps], free[kSteps];
 
   __device__ static uint32_t side() { return blockIdx.x % kCtas; }
+  __device__ static bool copies(int /* panel */) { return true; }
   __device__ static uint32_t first_item() { return blockIdx.x / kCtas; }
   __device__ static uint32_t item_stride() { return gridDim.x / kCtas; }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "results.cuh"
-#include "pipeline.cuh"
+#include "stage.cuh"
 
 namespace attn::mla {
 

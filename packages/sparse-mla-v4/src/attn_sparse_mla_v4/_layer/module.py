@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from attn_core.plugin import caches, checks, without_backward
-from attn_sparse_mla_v4._layer import checkpoint, replays, steps
+from attn_sparse_mla_v4._layer import checkpoint, plain_gemms, replays, steps
 from attn_sparse_mla_v4._layer.checkpoint import MATRICES, SHARDED, VECTORS
 from attn_sparse_mla_v4._layer.config import V4Config, check_config
 from attn_sparse_mla_v4._layer.projections import (
@@ -74,12 +74,37 @@ class V4Attention(nn.Module):
                 self.register_buffer(f"{name}_scales", zeros(shape[0] // BLOCK, shape[1] // BLOCK, dtype=torch.int32))
             else:
                 self.register_buffer(name, zeros(shape, dtype=dtype if name in MATRICES else torch.float32))
-        self._unloaded = list(self._buffers)
+        self._unloaded, self._is_plain = list(self._buffers), False
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Keeps a copy of each FP8 matrix for PyTorch's GEMMs while the device needs one. A captured graph reads it."""
+        self._is_plain = self._fp8 and plain_gemms.are_needed(self.get_buffer("sink").device)
+        for name in filter(self._is_fp8, self._parts()):
+            keys = f"{name}_plain", f"{name}_plain_scales"
+            fresh = plain_gemms.prepare(self._quantized(name), name == "wo_a") if self._is_plain else (None, None)
+            for key, new in zip(keys, fresh, strict=True):
+                old = self._buffers.get(key)
+                if (
+                    old is None
+                    or new is None
+                    or (old.device, old.dtype) != (new.device, new.dtype)
+                    or old.shape != new.shape
+                ):
+                    self.register_buffer(key, new, persistent=False)
+                else:
+                    old.copy_(new)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "V4Attention":
+        super()._apply(fn, recurse)
+        self._prepare()
+        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *others)
         shapes = {name: getattr(state_dict.get(prefix + name), "shape", None) for name in self._unloaded}
         self._unloaded = [name for name, shape in shapes.items() if shape != self.get_buffer(name).shape]
+        self._prepare()
 
     def _parts(self) -> dict[str, list[str]]:
         """Each buffer with the checkpoint's tensors that are stacked in it."""
@@ -145,27 +170,34 @@ class V4Attention(nn.Module):
     def _weights(self) -> LayerWeights:
         q_gain, kv_gain, sink, *rest = (self.get_buffer(name).float() for name in VECTORS if name in self._buffers)
         compressors = list(zip(rest[::2], rest[1::2], strict=True))
-        has_root = self._fp8 and len(compressors) == 2 and self.config.index_heads % 8 == 0
+        has_root = self._fp8 and not self._is_plain and len(compressors) == 2 and self.config.index_heads % 8 == 0
         root = (self._quantized("wq_a_and_wkv"), self.get_buffer("dense")) if has_root else None
-        dense = partial(self._split, "dense", linear_in_fp32)
+        dense = partial(self._split, "dense", lambda x: linear_in_fp32(x, self.get_buffer("dense")))
         return LayerWeights(self._projections(), dense, q_gain, kv_gain, sink, compressors, root)
 
     def _projections(self) -> Projections:
-        if self._fp8:
+        if self._fp8 and not self._is_plain:
             return Fp8Projections(self._quantized)
-        wq_b, index_wq_b, wo_b = (partial(self._linear, name) for name in ("wq_b", "index_wq_b", "wo_b"))
-        return FloatProjections(partial(self._split, "wq_a_and_wkv", linear), wq_b, index_wq_b, self._by_group, wo_b)
+        stem, wq_b, index_wq_b, wo_b = (
+            partial(self._linear, x) for x in ("wq_a_and_wkv", "wq_b", "index_wq_b", "wo_b")
+        )
+        return FloatProjections(partial(self._split, "wq_a_and_wkv", stem), wq_b, index_wq_b, self._by_group, wo_b)
 
     def _quantized(self, name: str) -> Quantized:
         return Quantized(self.get_buffer(name).view(FP8), self.get_buffer(f"{name}_scales").view(torch.float32))
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
+        if self._is_plain:
+            return plain_gemms.linear(x, self.get_buffer(f"{name}_plain"), self.get_buffer(f"{name}_plain_scales"))
         return linear(x, self.get_buffer(name))
 
-    def _split(self, name: str, product: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> tuple[Tensor, ...]:
+    def _split(self, name: str, product: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, ...]:
         parts = (f"{part}.weight" for part in MATRICES[name])
         widths = [self._shapes[part][0] for part in parts if part in self._shapes]
-        return product(x, self.get_buffer(name)).split(widths, dim=1)
+        return product(x).split(widths, dim=1)
 
     def _by_group(self, x: Tensor) -> Tensor:
-        return torch.einsum("tgc,grc->tgr", x, self.get_buffer("wo_a").unflatten(0, (x.shape[1], -1)))
+        weight = (
+            plain_gemms.widened(self.get_buffer("wo_a_plain"), x.dtype) if self._is_plain else self.get_buffer("wo_a")
+        )
+        return torch.einsum("tgc,grc->tgr", x, weight.unflatten(0, (x.shape[1], -1)))

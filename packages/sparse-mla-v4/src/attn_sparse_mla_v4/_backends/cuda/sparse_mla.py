@@ -6,6 +6,8 @@ from attn_core import SparseMlaArgs
 from attn_core.plugin import custom_op, load_image
 from attn_sparse_mla_v4._backends.schedule import Tiling, schedule
 
+# One team of four warps, two of them, and four teams of two warps.
+SM80_TILINGS = Tiling(16, 32, 1.1), Tiling(32, 32, 1.3), Tiling(64, 32, 2.1)
 # The narrow kernel, and the wide one.
 SM90_TILINGS = Tiling(16, 32, 0.85, resident=2), Tiling(32, 32, 1.03), Tiling(64, 32, 1.03)
 # One CTA, and a pair. The times are modelled.
@@ -45,6 +47,11 @@ def _attend(call: SparseMlaArgs, tilings: tuple[Tiling, ...]) -> None:
         call.o_block,
         *schedule(call, tilings),
     )
+
+
+@custom_op("attn_sparse_mla_v4::sm80_forward")
+def sm80(call: SparseMlaArgs) -> None:
+    _attend(call, SM80_TILINGS)
 
 
 @custom_op("attn_sparse_mla_v4::sm90_forward")

@@ -10,6 +10,8 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.models.deepseek_v32 import attention
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.mla import indexer
 from vllm.v1.attention.backends.mla.flashattn_mla_sparse import FlashAttnMLASparseBackend
 from vllm.v1.attention.backends.mla.flashmla_sparse import (
     FlashMLASparseBackend,
@@ -137,6 +139,11 @@ class SparseImpl(FlashMLASparseImpl):
 class SparseBackend(FlashMLASparseBackend):
     """It keeps the engine's name for it, by which other parts of the engine choose the cache's format."""
 
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        """The engine has no sparse backend for 8.x."""
+        return capability.major == 8 or super().supports_compute_capability(capability)
+
     @staticmethod
     def get_builder_cls() -> type:
         return MetadataBuilder
@@ -185,3 +192,5 @@ def _take_over_the_selection() -> None:
         return given["topk_indices_buffer"]
 
     attention.sparse_attn_indexer = select
+    if current_platform.is_device_capability_family(80):  # where DeepGEMM cannot plan the logits that we replace
+        indexer.has_deep_gemm = lambda: False

@@ -1,0 +1,5 @@
+#include "forward.cuh"
+
+namespace attn::mla {
+template void launch_attention<576>(const Target&, int, const Params&);
+}
