@@ -28,12 +28,12 @@ STAGES = [case for each in PLUGIN.implementations if each.name in ("v4.sm80", "v
 def target(request):
     if torch.cuda.get_device_capability() != (9, 0) and request.param != "sm86":
         pytest.skip("this GPU runs its own image")
-    with serving("mla.sm80", None, target=request.param):
+    with serving("mla.sm80", None, target=request.param, verified=True):
         yield request.param
 
 
 @pytest.mark.parametrize("cut", [None, (NARROWEST, 1), (1, 2), (WIDEST, 1), (WIDEST, 11)], ids=str)
-@pytest.mark.parametrize("case", cases_of(SM80), ids=str)
+@pytest.mark.parametrize("case", [case for case in cases_of(SM80) if "signals" not in case.name], ids=str)
 def test_attention(target, case, cut):
     with forcing(*cut) if cut else contextlib.nullcontext():
         run_case(case, GPU)

@@ -46,7 +46,7 @@ struct Rotations {
 
 template <int kDim_, uint32_t kSteps_, int kStepPanels, int kReaders, uint32_t kStepStages_ = 1, uint32_t kCtas_ = 1>
 struct Ring {
-  static constexpr uint32_t kSteps = kSteps_, kStepStages = kStepStages_, kCtas = kCtas_, kSides = kCtas;
+  static constexpr uint32_t kSteps = kSteps_, kStepStages = kStepStages_, kCtas = kCtas_;
   static constexpr uint32_t kStages = kSteps * kStepStages;
   // A side has 256 channels. Those beyond 512 are in both.
   static constexpr int kDim = kDim_, kPanels = kDim / 64 - 4 * (kCtas - 1);
@@ -60,7 +60,6 @@ struct Ring {
   Barrier filled[kSteps], free[kSteps];
 
   __device__ static uint32_t side() { return blockIdx.x % kCtas; }
-  __device__ static bool copies(int /* panel */) { return true; }
   __device__ static uint32_t first_item() { return blockIdx.x / kCtas; }
   __device__ static uint32_t item_stride() { return gridDim.x / kCtas; }
 

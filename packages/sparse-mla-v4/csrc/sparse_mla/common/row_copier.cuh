@@ -1,7 +1,7 @@
-// How a warpgroup brings rows into a stage: all their channels, or one of two sides.
+// How a warpgroup brings rows into a stage: all their channels, or in a pair of CTAs one side.
 //
 // Copies are asynchronous. The codes of two panels of an FP8 row, or of four of an FP4 row, land in the first of those
-// panels, and the scales in panel 1. The warp that copied them widens them in place.
+// panels, and the scales in panel 1. They are widened in place.
 #pragma once
 
 #include "attn/sm80/async_copy.cuh"
@@ -15,13 +15,13 @@ template <class Ring, class... Formats>
 class RowCopier {
   static constexpr int kPanels = Ring::kPanels;
 
-  // This side's share of a format's rows. Rotary channels that are not coded are the last panel of the last side,
+  // This CTA's share of a format's rows. Rotary channels that are not coded are the last panel of the last side,
   // or beyond 512 channels of both sides.
   template <class F>
   struct Share {
     static constexpr int kPanelBytes = 4 * sizeof(typename F::Codes), kPanelsTogether = 128 / kPanelBytes;
-    static constexpr int kScaleBytes = F::kScaleBytes / Ring::kSides;
-    static constexpr bool kMayAllBeCoded = !F::kRotaryOffset || (Ring::kDim == 512 && Ring::kSides > 1);
+    static constexpr int kScaleBytes = F::kScaleBytes / Ring::kCtas;
+    static constexpr bool kMayAllBeCoded = !F::kRotaryOffset || (Ring::kDim == 512 && Ring::kCtas > 1);
     static constexpr int kMostCoded = kPanels - !kMayAllBeCoded;
 
     __device__ static int coded_panels() { return kPanels - (F::kRotaryOffset && (!kMayAllBeCoded || Ring::side())); }
@@ -34,7 +34,7 @@ class RowCopier {
     for_each_chunk(rows, tile, [&](auto copy) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        copy(panel, 128 * (panel + 4 * (panel < 4 ? side : Ring::kSides - 1)));
+        copy(panel, 128 * (panel + 4 * (panel < 4 ? side : Ring::kCtas - 1)));
       }
     });
   }
@@ -44,7 +44,7 @@ class RowCopier {
     with_format<Formats...>(format, [&]<class F>(F*) { copy_codes<F>(rows, tile); });
   }
 
-  // Once the warp's copies have landed.
+  // Once the copies of the warp's rows have landed.
   __device__ void widen(Format format) {
     with_format<Formats...>(format, [&]<class F>(F*) { widen<F>(); });
   }
@@ -67,7 +67,6 @@ class RowCopier {
       const bool is_read = rows.valid >> (8 * tile + of_warp) & 1;
       const uint8_t* bytes = sources[round];
       copies([&](int panel, int offset) {
-        if (!Ring::copies(panel)) return;
         copy_async<16>(ring_.chunk(stage_, panel, thread / 32 * 8 + of_warp, chunk), bytes + 16 * chunk + offset,
                        is_read);
       });

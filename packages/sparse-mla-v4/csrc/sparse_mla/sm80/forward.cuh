@@ -1,18 +1,16 @@
 // Sparse MLA with mma.sync and cp.async, for 8.x and 12.x. A persistent CTA of eight warps fills an SM.
 //
 // The warps form four teams for 64 heads, or two for up to 32. Q and the output take up to 200 registers of each thread,
-// which leaves none for warps that only gather. So all warps also load, and they meet once for each tile.
+// which leaves none for warps that only gather. So they also load, and all meet once for each tile.
 #pragma once
 
 #include "common/chain.cuh"
 #include "loader.cuh"
 #include "sparse_mla/common/team.cuh"
 
-#ifndef STAGGER
-#define STAGGER 2
-#endif
-
 namespace attn::mla {
+
+inline constexpr int kThreads = 256;
 
 template <int kDim>
 struct Memory {
@@ -37,20 +35,21 @@ class Attention {
       const bool has_heads = kTeamWarps == 2 || all_agree(first_head(p_.item(number)) < p_.item(number).end_head);
       shared_.items[attn::fresh_thread()] = number;
       arrange_query(p_.item(number).row);
+      if (number + gridDim.x < p_.items) prefetch_query(p_.item(number + gridDim.x));
       team_.clear();
 
-      // Mainloop. Each scheduler has a warp of each warpgroup, of which one loads while the other multiplies.
+      // Mainloop.
       for (bool is_first = true; is_first || !loader.ends_item(); is_first = false) {
         typename Team<kDim, kTeamWarps>::Weights weights;
         loader.advance();
-        if (STAGGER < 1 || loads_first()) loader.copy();
-        if (has_heads) team_.score(shared_.stages.panels[loader.stage()], shared_.parts[team()]);
-        if (STAGGER >= 1 && !loads_first()) loader.copy();
-        meet();
-        if (has_heads) team_.weigh(shared_.parts[team()], shared_.stages.valid[loader.stage()], is_first, weights);
-        if (STAGGER >= 2 && loads_first()) loader.widen();
-        if (has_heads) team_.add(shared_.stages.panels[loader.stage()], weights);
-        if (STAGGER < 2 || !loads_first()) loader.widen();
+        if (has_heads) {
+          team_.score(loader.panels(), shared_.parts[team()]);
+          meet();
+          team_.weigh(shared_.parts[team()], loader.valid(), is_first, weights);
+        }
+        loader.hand_over();
+        if (has_heads) team_.add(loader.panels(), weights);
+        loader.widen();
       }
 
       // Epilogue, during which the next item's Q arrives.
@@ -70,11 +69,19 @@ class Attention {
  private:
   __device__ static uint32_t team() { return attn::fresh_thread() / 32 / kTeamWarps; }
 
-  __device__ static bool loads_first() { return all_agree(attn::fresh_thread() >= 128); }
-
   __device__ int first_head(const Item& item) const { return item.first_head + 16 * team(); }
 
   __device__ void meet() const { asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(32 * kTeamWarps) : "memory"); }
+
+  // Otherwise all SMs would ask the memory for theirs at the same time.
+  __device__ void prefetch_query(const Item& item) const {
+    const uint32_t thread = attn::fresh_thread(), head = item.first_head + thread / 4;
+    if (head >= item.end_head) return;
+#pragma unroll
+    for (int first = 0; first < kPanels; first += 4) {
+      if (first + thread % 4 < kPanels) prefetch(p_.q.at(item.row, head) + 64 * (first + thread % 4));
+    }
+  }
 
   // Each lane of a quad loads eight channels of the warp's half panels, for its two heads.
   __device__ void load_query(const Item& item) {
