@@ -18,11 +18,20 @@ def folder(name):
     return INSTALLED / name
 
 
-def run(program, *libraries, **environment):
+def run(program, *libraries, arguments=(), **environment):
     """The program is text or a file. It fails the test by raising, and its output is returned."""
-    paths = [*map(folder, libraries), HELPERS, *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [
+        *map(folder, libraries),
+        HELPERS,
+        HELPERS.parents[1] / "tools",
+        *filter(None, [environment.pop("PYTHONPATH", None), os.environ.get("PYTHONPATH")]),
+    ]
     settings = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONDONTWRITEBYTECODE": "1"}
-    command = [sys.executable, *([program] if isinstance(program, Path) else ["-c", textwrap.dedent(program)])]
+    command = [
+        sys.executable,
+        *([program] if isinstance(program, Path) else ["-c", textwrap.dedent(program)]),
+        *arguments,
+    ]
     result = subprocess.run(
         command, env=os.environ | settings | environment, capture_output=True, text=True, timeout=600, check=False
     )

@@ -1,6 +1,6 @@
 """Runs a whole engine on one GPU with and without our plugin, and prints how the two compare.
 
-    PYTHONPATH=tools python -m engines.compare {vllm,sglang} {v4,glm} [--heads 16] [--cache bf16] [--speculative]
+    PYTHONPATH=tools python -m engines.compare {vllm,sglang} {v4,glm} [options]
 
 The engine must be installed. docs/benchmarks/engines.md gives the method.
 """
@@ -152,6 +152,7 @@ def main() -> None:
     parser.add_argument("engine", choices=("vllm", "sglang"))
     parser.add_argument("model", choices=("v4", "glm"))
     parser.add_argument("--heads", type=int, choices=(16, 32, 64), default=64)
+    parser.add_argument("--layers", type=int, default=24, help="with few, the host sets the pace of a decode")
     parser.add_argument("--cache", choices=("fp8", "bf16"), default="fp8")
     parser.add_argument("--speculative", action="store_true")
     setup = Setup(**vars(parser.parse_args()))

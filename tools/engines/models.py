@@ -32,7 +32,7 @@ _SHARED = {
 }
 
 
-def config(model: str, heads: int, layers: int = 8) -> dict[str, Any]:
+def config(model: str, heads: int, layers: int) -> dict[str, Any]:
     """V4-Flash or GLM-5, with 16 experts. With fewer than 64 heads it is one rank's share under tensor parallelism."""
     shared = {**_SHARED, "num_hidden_layers": layers, "num_attention_heads": heads, "moe_intermediate_size": 32 * heads}
     if model == "v4":

@@ -24,6 +24,7 @@ class Setup(NamedTuple):
     engine: str
     model: str
     heads: int = 64
+    layers: int = 8
     cache: str = "fp8"
     speculative: bool = False
 
@@ -59,6 +60,7 @@ _ON_THE_MODEL: dict[str, Callable[[torch.nn.Module], object]] = {
 class Vllm:
     def __init__(self, setup: Setup, folder: Path) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ["VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER"] = "0"  # which takes minutes to compile
         from vllm import LLM
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -67,15 +69,15 @@ class Vllm:
         self._folder, self._llm = (
             folder,
             LLM(
-                models.write_config(folder, models.config(setup.model, setup.heads)),
+                models.write_config(folder, models.config(setup.model, setup.heads, setup.layers)),
                 load_format="dummy",
                 skip_tokenizer_init=True,
                 kv_cache_dtype="fp8_ds_mla" if setup.cache == "fp8" else "auto",
                 max_model_len=models.CONTEXT,
                 max_num_batched_tokens=_STEP_TOKENS,
                 max_num_seqs=_GRAPHS[-1],
-                gpu_memory_utilization=0.1,
-                kv_cache_memory_bytes=_CACHE_TOKENS * (6400 if setup.cache == "fp8" else 10400),
+                gpu_memory_utilization=0.02,
+                kv_cache_memory_bytes=_CACHE_TOKENS * setup.layers * (800 if setup.cache == "fp8" else 1300),
                 speculative_config={"method": "mtp", "num_speculative_tokens": 1} if setup.speculative else None,
                 compilation_config={"cudagraph_capture_sizes": [tokens * size for size in _GRAPHS]},
                 kernel_config={
@@ -116,6 +118,7 @@ class Vllm:
 
 class Sglang:
     def __init__(self, setup: Setup, folder: Path) -> None:
+        os.environ["SGLANG_DSV4_FP4_EXPERTS"] = "0"
         from sglang import Engine
 
         os.environ[_MAILBOX] = str(folder / "mailbox")
@@ -123,7 +126,7 @@ class Sglang:
         self._folder, self._engine = (
             folder,
             Engine(
-                model_path=models.write_config(folder, models.config(setup.model, setup.heads)),
+                model_path=models.write_config(folder, models.config(setup.model, setup.heads, setup.layers)),
                 load_format="dummy",
                 skip_tokenizer_init=True,
                 kv_cache_dtype="fp8_e4m3" if setup.cache == "fp8" else "bfloat16",

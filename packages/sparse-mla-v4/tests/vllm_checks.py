@@ -4,6 +4,7 @@ import sys
 
 import vllm_on_cpu as engine  # isort: skip
 import torch
+from by_token import assert_near, attended, index_queries, selected
 from vllm.forward_context import set_forward_context
 
 from attn_core.plugin import caches
@@ -29,25 +30,6 @@ def fill(step, layer, ratio, channels):
     return stored
 
 
-def index_queries(step, heads):
-    tokens = len(step.positions)
-    return torch.randn(tokens, heads, 128).to(torch.float8_e4m3fn), torch.randn(tokens, heads)
-
-
-def selected(q, weights, keys, k):
-    return (weights @ (q.float() @ keys.T).relu()).topk(min(k, len(keys))).indices
-
-
-def attended(q, rows, scale, sink=None):
-    logits = q @ rows.T * scale
-    logits = logits if sink is None else torch.cat([logits, sink[:, None]], 1)
-    return logits.softmax(1)[:, : len(rows)] @ rows[:, :512]
-
-
-def assert_near(got, exact, limit):
-    assert (got.float() - exact).norm() <= limit * exact.norm(), ((got.float() - exact).norm(), exact.norm())
-
-
 def check_v4(config, layer, lengths, new):
     step, ratio, table = engine.Step(config, lengths, new), layer.compress_ratio, layer.rotary_emb.cos_sin_cache
     window = step.add(layer.swa_cache_layer.prefix)
@@ -57,7 +39,7 @@ def check_v4(config, layer, lengths, new):
     tokens, before = len(step.positions), window.kv_cache.clone()
     positions = torch.cat([step.positions, torch.zeros(2).long()])  # the last two rows only pad
     q, kv = torch.randn(tokens + 2, 16, 512).bfloat16(), torch.randn(tokens + 2, 512).bfloat16()
-    index_q, weights = index_queries(step, 64)
+    index_q, weights = index_queries(tokens, 64)
     layer.attn_sink.data.normal_()
 
     out = layer._alloc_attn_out(len(q), kv)
@@ -96,7 +78,7 @@ def check_dsa(config, layer, lengths, new):
         fill(step, step.add(layer.layer_name), 1, 576),
         fill(step, step.add(layer.indexer.k_cache.prefix), 1, 128),
     )
-    tokens, (index_q, weights) = len(step.positions), index_queries(step, 32)
+    index_q, weights = index_queries(tokens := len(step.positions), 32)
     q, out = torch.randn(tokens, 16, 576).bfloat16(), torch.full((tokens, 16 * 256), torch.nan).bfloat16()
     layer.W_UV = torch.randn(16, 512, 256).bfloat16()
     layer.topk_indices_buffer.fill_(-1)

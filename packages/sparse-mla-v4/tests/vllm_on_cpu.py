@@ -37,6 +37,7 @@ torch.accelerator.current_device_index = lambda: 0
 import vllm.platforms
 from vllm.platforms.cuda import NonNvmlCudaPlatform
 from vllm.platforms.interface import DeviceCapability
+from vllm.platforms.interface import Platform as Generic
 from vllm.third_party import deep_gemm
 
 
@@ -46,6 +47,9 @@ class Platform(NonNvmlCudaPlatform):
     get_device_capability = classmethod(lambda cls, device_id=0: cls.capability)
     get_device_name = classmethod(lambda cls, device_id=0: "NVIDIA H100")
     get_device_total_memory = classmethod(lambda cls, device_id=0: 80 * 2**30)
+    device_count = classmethod(lambda cls: 2)
+    use_custom_allreduce = classmethod(lambda cls: False)
+    get_device_communicator_cls = Generic.get_device_communicator_cls
     num_compute_units = classmethod(lambda cls, device_id=0: 132)
     is_pin_memory_available = is_arch_support_pdl = classmethod(lambda cls: False)
 
@@ -71,13 +75,14 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.worker.workspace import init_workspace_manager
 
 CONTEXT = 1024
+RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 registry._run_in_subprocess = lambda inspect: inspect()  # another process would lack the mocks
 
 
 def build(model, changes, **options):
     """The engine's configuration, which stays current, and its model."""
     folder = Path(tempfile.mkdtemp())
-    settings = models.config(model, heads=16, layers=3) | {"n_routed_experts": 8, "hidden_size": 256} | changes
+    settings = models.config(model, heads=16 * RANKS, layers=3) | {"n_routed_experts": 8, "hidden_size": 256} | changes
     config = EngineArgs(
         model=models.write_config(folder, settings | {"max_position_embeddings": 2**14}),
         skip_tokenizer_init=True,
@@ -85,14 +90,18 @@ def build(model, changes, **options):
         max_num_batched_tokens=CONTEXT,
         max_num_seqs=8,
         enforce_eager=True,
-        kernel_config={"enable_jit_warmup": False, "moe_backend": "triton"},
+        tensor_parallel_size=RANKS,
+        kernel_config={
+            "enable_jit_warmup": False,
+            "moe_backend": "triton" if Platform.capability.to_int() >= 89 else "auto",
+        },
         **options,
     ).create_engine_config()
     build.current = set_current_vllm_config(config)
     build.current.__enter__()
     if not torch.distributed.is_initialized():
-        init_distributed_environment(1, 0, f"file://{folder / 'store'}", 0, "gloo")
-        ensure_model_parallel_initialized(1, 1)
+        init_distributed_environment(RANKS, RANK, f"file://{os.environ.get('STORE', folder / 'store')}", 0, "gloo")
+        ensure_model_parallel_initialized(RANKS, 1)
         init_workspace_manager(torch.device("cpu"))
     with set_default_torch_dtype(torch.bfloat16):
         built = initialize_model(config)

@@ -9,8 +9,14 @@ from hypothesis import strategies as st
 
 from attn_sparse_mla_v4 import allocate_cache, read_cache, write_cache
 
-CHANNELS = {"v4": 512, "v3.2": 576, "index-fp8": 128, "index-mxfp4": 128}
+NEWER = ("v3.2-no-rope", "v4.1", "v4.1-split", "v4.1-fp4", "v4.1-fp4-split")
+CHANNELS = {"v4": 512, "v3.2": 576, **dict.fromkeys(NEWER, 512), "index-fp8": 128, "index-mxfp4": 128}
 FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+def fp4(data):
+    codes = [code for byte in data.tolist() for code in (byte & 15, byte >> 4)]
+    return torch.tensor([FP4[code & 7] * (-1) ** (code >> 3) for code in codes])
 
 
 def restated(layout, page, size, i):
@@ -28,22 +34,30 @@ def restated(layout, page, size, i):
         return torch.cat([at(656 * i, 512, torch.float8_e4m3fn) * scales, at(656 * i + 528, 64, torch.bfloat16)])
     if layout == "index-fp8":
         return at(128 * i, 128, torch.float8_e4m3fn) * at(128 * size + 4 * i, 1, torch.float32)
-    codes = [code for byte in page[64 * i : 64 * i + 64].tolist() for code in (byte & 15, byte >> 4)]
-    values = torch.tensor([FP4[code & 7] * (-1) ** (code >> 3) for code in codes])
-    return values * (at(64 * size + 4 * i, 4, torch.uint8) - 127).exp2().repeat_interleave(32)
+    if layout == "v3.2-no-rope":
+        return at(528 * i, 512, torch.float8_e4m3fn) * at(528 * i + 512, 4, torch.float32).repeat_interleave(128)
+    if layout in ("v4.1", "v4.1-split"):
+        data, scales = (528 * i, 528 * i + 512) if layout == "v4.1" else (512 * i, 512 * size + 16 * i)
+        return at(data, 512, torch.float8_e4m3fn) * (at(scales, 16, torch.uint8) - 127).exp2().repeat_interleave(32)
+    if layout in ("v4.1-fp4", "v4.1-fp4-split"):
+        data, scales = (288 * i, 288 * i + 256) if layout == "v4.1-fp4" else (256 * i, 256 * size + 32 * i)
+        return fp4(page[data : data + 256]) * at(scales, 32, torch.float8_e4m3fn).repeat_interleave(16)
+    return fp4(page[64 * i : 64 * i + 64]) * (at(64 * size + 4 * i, 4, torch.uint8) - 127).exp2().repeat_interleave(32)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=108, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(list(CHANNELS)), st.sampled_from([1, 2, 53, 64]), st.sampled_from([1e-3, 1, 1e6]))
 def test_rows_come_back_within_the_formats_rounding_from_the_documented_bytes(layout, size, gain):
     torch.manual_seed(size)
     cache, slots = allocate_cache(3, size, layout), torch.randperm(3 * size)[:3]
+    if layout.startswith("v4.1"):  # its scales have a floor, and those of its FP4 rows are e4m3
+        gain = min(max(gain, 0.1), 100)
     rows = torch.randn(3, CHANNELS[layout]) * gain
-    write_cache(cache, slots, rows)
-    got = read_cache(cache, slots)
+    write_cache(cache, slots, rows, layout=layout)
+    got = read_cache(cache, slots, layout=layout)
     expected = [restated(layout, cache[slot // size].flatten(), size, slot % size) for slot in slots.tolist()]
     assert torch.equal(got.double(), torch.stack(expected))
-    assert (got - rows).norm() / rows.norm() < (0.15 if layout == "index-mxfp4" else 0.03)
+    assert (got - rows).norm() / rows.norm() < (0.15 if "fp4" in layout else 0.03)
 
 
 @pytest.mark.parametrize(("size", "stride"), [(2, 1728), (64, 37440), (256, 149760)])
@@ -91,6 +105,15 @@ CACHE, SLOTS = allocate_cache(2, 4), torch.arange(3)
             "layout is 'fp8'; it takes 'v4', 'v3.2', .* 'index-fp8' or 'index-mxfp4'",
         ),
         (lambda: read_cache(CACHE[..., :500], SLOTS), r"it takes \[pages, P, 1, 584, 656, 528, 288, 132 or 68\]"),
+        (
+            lambda: read_cache(allocate_cache(2, 4, "v4.1"), SLOTS),
+            "layout is None, and rows of 528 bytes can have several",
+        ),
+        (
+            lambda: write_cache(allocate_cache(2, 4, "v4.1-fp4"), SLOTS, torch.ones(3, 512)),
+            "'v4.1-fp4' or 'v4.1-fp4-split'",
+        ),
+        (lambda: write_cache(CACHE, SLOTS, torch.ones(3, 512), layout="v4.1"), r"it takes \[pages, P, 1, 528\]"),
         (lambda: read_cache(CACHE[:, ::2], SLOTS), "cache has strides"),
         (lambda: read_cache(CACHE, SLOTS.float()), "slots has dtype float32"),
         (

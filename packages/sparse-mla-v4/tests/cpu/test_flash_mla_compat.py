@@ -90,3 +90,27 @@ def test_bad_input(change, message):
     }
     with pytest.raises(ValueError, match=message):
         flash_mla_with_kvcache(**arguments | change)
+
+
+@pytest.mark.parametrize(
+    ("layouts", "options"),
+    [
+        (("v4.1", "v4.1-fp4"), {"use_legacy": False}),
+        (("v4.1-split", "v4.1-fp4-split"), {"use_legacy": True, "kv_format": "V41"}),
+        (("v3.2-no-rope", "v3.2-no-rope"), {"kv_format": "V32_NO_ROPE"}),
+    ],
+)
+def test_the_newer_caches_are_served_only_by_name(layouts, options):
+    torch.manual_seed(0)
+    (first, second), q, slots = (allocate_cache(2, 4, each) for each in layouts), torch.randn(3, 512), torch.arange(8)
+    rows = []
+    for cache, layout in zip((first, second), layouts, strict=True):
+        write_cache(cache, slots, torch.randn(8, 512), layout=layout)
+        rows.append(read_cache(cache, slots, layout=layout))
+    indices = slots.int()[None, None]
+    arguments = q[None, None], first, None, None, 512, get_mla_metadata()[0]
+    given = {"indices": indices, "attn_sink": SINK, "extra_k_cache": second, "extra_indices_in_kvcache": indices}
+    out, _ = flash_mla_with_kvcache(*arguments, **given, **options)
+    torch.testing.assert_close(out[0, 0], restated(q, torch.cat(rows), 512**-0.5)[0])
+    with pytest.raises(ValueError, match="rows of 528 bytes can have several layouts"):
+        flash_mla_with_kvcache(*arguments, **given)

@@ -103,3 +103,14 @@ def test_bad_options_of_the_topk_are_named_before_anything_is_written(options, m
     with pytest.raises((TypeError, ValueError), match=message):
         learned_topk(torch.randn(3, KEYS), 2, out=out, **options)
     assert (out == -7).all()
+
+
+@pytest.mark.parametrize("most", [0, 5, KEYS, 99])
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_max_keys_cuts_each_range_and_shrinks_the_workspace(is_paged, most):
+    arguments, bounds = draw((5, 3), is_paged)
+    expected = select_entries(
+        *arguments, 6, **bounds | {"row_ends": bounds["row_ends"].minimum(bounds["row_starts"] + most)}
+    )
+    got = select_entries(*arguments, 6, **bounds, max_keys=most, max_workspace=4 * max(min(most, KEYS), 1))
+    assert torch.equal(got, expected)

@@ -215,6 +215,13 @@ def _packed_topk(
     )
 
 
+def _idle_plan(ours: Theirs, *args: Any, **kwargs: Any) -> Any:
+    """FlashMLA and DeepGEMM cannot plan on 8.x. Elsewhere a call that we leave to them needs their plan."""
+    if torch.cuda.get_device_capability() >= (9, 0):
+        _leave("the library runs here")
+    return ours(*args, **kwargs)
+
+
 def _logits_budget(theirs: Theirs, *, device_index: int) -> int:
     """The engine takes as many queries at once as fit this."""
     budget = theirs(device_index=device_index)
@@ -239,6 +246,10 @@ def register() -> None:
         f"{_DSA}._forward_flashmla_kv": _dsa_fp8,
         f"{_DSA}._forward_flashmla_sparse": _dsa_bf16,
         f"{_DSA}._forward_fa3": _dsa_bf16_decode,
+        "flash_mla.get_mla_decoding_metadata": functools.partial(_idle_plan, flash_mla.get_mla_decoding_metadata),
+        "deep_gemm.get_paged_mqa_logits_metadata": functools.partial(
+            _idle_plan, deep_gemm.get_paged_mqa_logits_metadata
+        ),
         "deep_gemm.fp8_mqa_logits": deep_gemm.fp8_mqa_logits,
         "deep_gemm.fp8_paged_mqa_logits": deep_gemm.fp8_paged_mqa_logits,
         f"{_KERNELS}.dsv4.topk.topk_transform_paged": _topk,
