@@ -9,6 +9,7 @@ from ._ops.block_sparse.args import BlockSparseArgs
 from ._ops.sparse_mla.api import sparse_mla
 from ._ops.sparse_mla.args import SparseMlaArgs
 from ._ops.sparse_mla.options import Fp8Output, KVPool, QueryRope, Signals
+from ._ops.sparse_mla_backward.args import SparseMlaBackwardArgs
 
 __all__ = [
     "AttentionArgs",
@@ -20,6 +21,7 @@ __all__ = [
     "Sequences",
     "Signals",
     "SparseMlaArgs",
+    "SparseMlaBackwardArgs",
     "UnsupportedError",
     "attention",
     "block_sparse_attention",

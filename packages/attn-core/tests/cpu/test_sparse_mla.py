@@ -123,10 +123,11 @@ FUSED = Fp8Output.allocate(Q, 2, POSITIONS, TABLE)
         ({"q": Q[0]}, r"q has shape \(8, 512\); it takes \[tokens, heads, D\]"),
         ({"q": Q.new_zeros(4, 8, 516)[..., :512]}, "q has strides .* multiples of 8"),
         ({"q": Q.new_zeros(4, 8, 520)[..., 2:514]}, "q starts 4 bytes past a multiple of 16"),
-        ({"q": Q.clone().requires_grad_()}, "q requires gradients"),
         ({"kv": KV.cache}, "kv has type Tensor; it takes an attn_core.KVPool"),
         ({"kv": replace(KV, cache=KV.cache.half())}, "kv.cache has dtype float16; it takes bfloat16, uint8"),
         ({"kv": replace(KV, cache=Q)}, r"kv.cache has shape \(4, 8, 512\); it takes \[slots, 512\]"),
+        ({"kv": replace(KV, cache=PAGES.new_zeros(2, 4, 1, 528))}, "kv.layout is None, and rows of 528 bytes can have"),
+        ({"kv": replace(KV, cache=PAGES, layout="v5")}, "kv.layout is 'v5'; here it takes 'v4', "),
         (
             {"kv": replace(KV, cache=PAGES.new_zeros(2, 4, 1, 656))},
             r"the layout 'v3.2', of 576 channels; it takes one of q's 512",

@@ -77,8 +77,10 @@ def explain(
     flags = {"gqa": heads != kv_heads, "causal": causal, "value_dim": value_dim != head_dim}
     flags |= {"sequences": layout != "dense", "dropout": dropout > 0}
     used = {*(name for name, is_used in flags.items() if is_used), *(feature or ())}
-    every_op = [name for name, each in discovery.registry().ops.items() if each.differentiable or not training]
-    if op is not None and training and not discovery.registry().op(op).differentiable:
+    every_op = [
+        name for name, each in discovery.registry().ops.items() if each.differentiable or each.backward or not training
+    ]
+    if op is not None and training and discovery.registry().op(op).name not in every_op:
         raise ValueError(f"op is {op!r}, which has no gradients; with --training it takes {errors.one_of(every_op)}")
     ops = [
         discovery.registry().op(name)
@@ -91,11 +93,16 @@ def explain(
 
     sizes = {"head_dim": head_dim, "block_size": block_size, "d_qk": d_qk}
     lengths = sizes_of(batch, heads, kv_heads, queries, keys or queries)
+    if training and not as_json:
+        ops += [discovery.registry().op(each.backward) for each in ops if each.backward]
     for each in ops:
         dims = tuple((dim, sizes.get(dim, typical)) for dim, typical in each.dims.items())
         features = tuple(name for name in each.features if name in used)
         details = Details(*lengths, value_dim, dropout, layout) if each.name == "attention" else None
-        calls = [declarations.Call(each.name, device, kind, dims, features, training, details) for device in targets]
+        calls = [
+            declarations.Call(each.name, device, kind, dims, features, training and each.differentiable, details)
+            for device in targets
+        ]
         answers = [resolution.explain_call(call, pinned, source, assumed=assumed, thorough=True) for call in calls]
         if as_json:
             by_gpu = {answer.call.device.arch: _as_json(answer) for answer in answers}

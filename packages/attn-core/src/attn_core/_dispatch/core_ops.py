@@ -39,5 +39,15 @@ _SPARSE_MLA = Op(
     reference="attn_core._ops.sparse_mla.reference:forward",
     cases="attn_core._ops.sparse_mla.cases:SCENARIOS",
     differentiable=False,
+    backward="sparse_mla_backward",
 )
-CORE = Plugin(api_version=API_VERSION, ops=(_ATTENTION, _BLOCK_SPARSE, _SPARSE_MLA))
+_SPARSE_MLA_BACKWARD = Op(
+    name="sparse_mla_backward",
+    dims={"d_qk": 512},
+    features=("deterministic",),
+    reference="attn_core._ops.sparse_mla_backward.reference:backward",
+    cases="attn_core._ops.sparse_mla_backward.cases:SCENARIOS",
+    differentiable=False,
+    auxiliary=True,
+)
+CORE = Plugin(api_version=API_VERSION, ops=(_ATTENTION, _BLOCK_SPARSE, _SPARSE_MLA, _SPARSE_MLA_BACKWARD))

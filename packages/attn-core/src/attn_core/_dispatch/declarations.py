@@ -162,6 +162,9 @@ class Op:
     cases: str | None = None
     """A mapping from names to conformance scenarios, as "module:attribute"."""
     differentiable: bool = True
+    """Its implementations can have a backward of their own."""
+    backward: str | None = None
+    """Or else the op that gives its gradients, whichever backend has run the forward."""
     auxiliary: bool = False
     """A step around another op. `use_backend` and ATTN_BACKEND pin it only to a backend that implements it."""
 

@@ -96,8 +96,8 @@ class QkvProblem:
         if with_lse:
             _judge_lse(got.pop("lse"), exact["lse"])
         for name, result in got.items():
-            _judge(name, result, exact[name], plain[name])
-        _judge("out", inferred, exact["out"], plain["out"])
+            judge(name, result, exact[name], plain[name])
+        judge("out", inferred, exact["out"], plain["out"])
         _judge_unseen(self, got)
 
 
@@ -111,7 +111,7 @@ def _results(function: Callable[..., Any], qkv: list[Tensor], grad_out: Tensor |
     return results
 
 
-def _judge(name: str, got: Tensor, exact: Tensor, plain: Tensor) -> None:
+def judge(name: str, got: Tensor, exact: Tensor, plain: Tensor) -> None:
     require(got.shape == exact.shape, f"{name} has shape {tuple(got.shape)}, not {tuple(exact.shape)}")
     require(got.dtype == plain.dtype, f"{name} has dtype {got.dtype}, not {plain.dtype}")
     require(got.isfinite().all(), f"{name} has {(~got.isfinite()).sum()} elements that are NaN or infinite")

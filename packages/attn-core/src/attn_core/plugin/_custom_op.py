@@ -84,7 +84,8 @@ def _differentiable(
     op = _register(f"{name}_backward", of_backward, launch, lambda args, *_: args.empty_gradients())
     torch.library.register_autograd(f"{name}_backward", _refuse_second_derivatives)
 
-    def save(ctx: Any, values: Sequence[Any], arguments: Sequence[Any], output: tuple[Tensor, ...]) -> None:
+    def save(ctx: Any, values: Sequence[Any], arguments: Sequence[Any], output: Any) -> None:
+        output = output if isinstance(output, tuple) else (output,)
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*[values[place] for place in places], *saves(*arguments, *output))

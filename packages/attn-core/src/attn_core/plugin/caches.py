@@ -154,6 +154,16 @@ def gather(pages: Tensor, slots: Tensor) -> Tensor:
     return pages[targets // pages.shape[1], targets % pages.shape[1]].masked_fill_(~valid[..., None], 0)
 
 
+def add_rows(sums: Tensor, indices: Tensor, rows: Tensor) -> None:
+    """Adds rows [..., D] to those of `sums` [N, D], in a fixed order. An index of -1 adds nothing."""
+    targets, rows = indices.flatten().clamp(min=0).long(), rows.where(indices[..., None] >= 0, 0).flatten(0, -2)
+    # On each kind of device, the other call uses atomic additions.
+    if sums.is_cpu:
+        sums.index_add_(0, targets, rows)
+    else:
+        sums.index_put_((targets,), rows, accumulate=True)
+
+
 def rotated(x: Tensor, positions: Tensor, cos_sin: Tensor, *, inverse: bool = False) -> Tensor:
     """x is [T, H, D]. A negative position leaves its row as it is, and one beyond the table turns it into NaN."""
     rows = cos_sin[positions.clamp(0, len(cos_sin) - 1)].where(positions[:, None] < len(cos_sin), torch.nan)

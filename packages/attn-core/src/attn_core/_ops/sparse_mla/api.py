@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from attn_core._dispatch.choice import resolve
+from attn_core._ops.sparse_mla import autograd
 from attn_core._ops.sparse_mla.args import SparseMlaArgs
 from attn_core._ops.sparse_mla.checker import Checker
 from attn_core._ops.sparse_mla.options import Fp8Output, KVPool, QueryRope, Signals
@@ -27,18 +28,14 @@ def _check_contents(call: SparseMlaArgs) -> None:
             checks.check_range(f"{name}.positions", positions.clamp(min=-1), -1, len(table) - 1)
 
 
-def _launch(call: SparseMlaArgs, backend: str | None) -> None:
-    for name, x in (("q", call.q), ("kv.cache", call.cache), ("extra_kv.cache", call.extra_cache), ("sink", call.sink)):
-        if x is not None and x.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires gradients, which sparse_mla does not give; call it under torch.no_grad()"
-            )
+def _check_tables(call: SparseMlaArgs) -> None:
     widths = [operator.index(table.shape[1]) for table in (call.q_cos_sin, call.o_cos_sin) if table is not None]
     if len(widths) == 2 and widths[0] != widths[1]:
         raise ValueError(f"fp8_out.cos_sin has {widths[1]} columns; it takes the {widths[0]} of q_rope.cos_sin")
+
+
+def _launch(call: SparseMlaArgs, backend: str | None) -> None:
     forward = resolve(call, backend)
-    if checks.checks_contents():
-        _check_contents(call)
     if call.q.numel():
         forward(call)
 
@@ -56,13 +53,14 @@ def sparse_mla(
     signals: Signals | None = None,
     max_sms: int | None = None,
     batch_invariant: bool = False,
+    deterministic: bool = False,
     return_lse: bool = False,
     return_max_logits: bool = False,
     backend: str | None = None,
 ) -> Any:
     """Attention in which all heads of a query see the cache rows that it selects. It serves prefill and decode.
 
-    A row is the key, and its first 512 channels are the value. There are no gradients.
+    A row is the key, and its first 512 channels are the value. q, unquantised caches and the sink get gradients.
 
     Args:
         q: [T, H, D] or [B, S, H, D].
@@ -76,6 +74,7 @@ def sparse_mla(
         signals: wait for queries, and announce results, through flags in device memory.
         max_sms: occupy at most so many SMs, and leave the others to concurrent kernels.
         batch_invariant: make a query's bits independent of the other queries. Small batches are then slower.
+        deterministic: make the gradients repeat bit for bit, as PyTorch's deterministic mode also does.
         return_lse: also return the natural log of each softmax's denominator, without the sink, fp32 [..., H].
         return_max_logits: also return each head's largest scaled score, after the lse if both are asked for.
         backend: the implementation to use; by default the best that accepts the call.
@@ -87,7 +86,7 @@ def sparse_mla(
     signals = Signals() if signals is None else signals
     checks.check_type("signals", signals, Signals)
     flags = {"batch_invariant": batch_invariant, "return_lse": return_lse, "return_max_logits": return_max_logits}
-    for name, flag in flags.items():
+    for name, flag in (*flags.items(), ("deterministic", deterministic)):
         checks.check_flag(name, flag)
 
     checked = Checker(q, in_place=signals.q_ready is not None)
@@ -97,7 +96,14 @@ def sparse_mla(
     q_positions, q_cos_sin = (None, None) if q_rope is None else checked.q_rope(q_rope)
     o_positions, o_cos_sin = (None, None) if fp8_out is None else checked.fp8_out(fp8_out)
     q_ready, o_ready, status = checked.signals(signals)
-    if out is None and (fp8_out is None or fp8_out.keep_out):
+    inputs = {
+        "q": q,
+        "kv.cache": kv.cache,
+        "extra_kv.cache": None if extra_kv is None else extra_kv.cache,
+        "sink": sink,
+    }
+    learner = autograd.learner(inputs)
+    if out is None and not learner and (fp8_out is None or fp8_out.keep_out):
         out = q.new_empty(checked.out_shape)
     lse = q.new_empty(checked.q.shape[:2], dtype=torch.float32) if return_lse else None
     max_logits = q.new_empty(checked.q.shape[:2], dtype=torch.float32) if return_max_logits else None
@@ -135,6 +141,17 @@ def sparse_mla(
         q_norm=q_rope is None or q_rope.norm,
         o_block=caches.OUTPUT_BLOCK if fp8_out is None else int(fp8_out.block),
     )
-    _launch(call, backend)
+    _check_tables(call)
+    if checks.checks_contents():
+        _check_contents(call)
+    if learner:
+        autograd.check_options(learner, call)
+        result, *both = autograd.recorded(call, backend, deterministic)
+        out = result.view(checked.out_shape)
+        lse, max_logits = (
+            x.float() if is_wanted else None for x, is_wanted in zip(both, (return_lse, return_max_logits), strict=True)
+        )
+    else:
+        _launch(call, backend)
     statistics = [x.view(q.shape[:-1]) for x in (lse, max_logits) if x is not None]
     return (out, *statistics) if statistics else out

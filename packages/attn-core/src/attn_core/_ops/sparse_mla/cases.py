@@ -169,6 +169,7 @@ SCENARIOS: dict[str, Scenario] = {
     "batch_invariant": partial(_many_rows, extra=_ENTRIES, options={"batch_invariant": True}),
     "some_long_rows": partial(_many_rows, rows=30, heads=64, layout="fp8", width=900, lengths=[900, 40, 0, 333]),
     "many_rows": partial(_many_rows, width=200, lengths=_UNEVEN, heads=32, extra={**_ENTRIES, "lengths": [0, 40, 200]}),
+    "popular_rows": partial(_many_rows, heads=64, width=130, edit=lambda indices: indices[:, 3:6].fill_(7)),
     "many_rows_128_heads": partial(_many_rows, rows=230, heads=128, layout="fp8", width=200, lengths=_UNEVEN),
     "many_rows_v41": partial(
         _many_rows, scenario=_fused, is_v41=True, heads=72, groups=9, layout="v4.1", extra={"layout": "v4.1-fp4"}

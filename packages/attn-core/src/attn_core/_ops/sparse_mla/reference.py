@@ -10,7 +10,7 @@ from attn_core.plugin import caches, custom_op
 from attn_core.plugin.softmax import working_dtype
 
 
-def _queries(call: SparseMlaArgs, rows: slice) -> torch.Tensor:
+def prepared_queries(call: SparseMlaArgs, rows: slice) -> torch.Tensor:
     q = call.q[rows].to(working_dtype(call.q))
     if call.q_positions is None or call.q_cos_sin is None:
         return q
@@ -20,7 +20,7 @@ def _queries(call: SparseMlaArgs, rows: slice) -> torch.Tensor:
 
 
 def _attend(call: SparseMlaArgs, rows: slice) -> None:
-    q = _queries(call, rows)
+    q = prepared_queries(call, rows)
     keys, valid = call.selected(rows, q)
     logits = (q @ keys.mT).mul_(call.scale).masked_fill_(~valid[:, None], -torch.inf)
     top = logits.amax(2)
