@@ -13,13 +13,13 @@ from attn_core._conformance import cases_of
 from attn_core._dispatch.discovery import registry
 from attn_sparse_mla_v4._backends import schedule
 from attn_sparse_mla_v4._backends.triton import tuning
-from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS
+from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS, TRITON_TRAINING
 
-ATTENTION, LOGITS = (
-    replace(each, name="anywhere", supports=replace(each.supports, min_capability=None))
-    for each in (TRITON, TRITON_LOGITS)
+ATTENTION, LOGITS, *TRAINING = (
+    replace(each, name="anywhere", supports=replace(each.supports, min_capability=None), evidence={})
+    for each in (TRITON, TRITON_LOGITS, *TRITON_TRAINING)
 )
-registry().implementations += [ATTENTION, LOGITS]
+registry().implementations += [ATTENTION, LOGITS, *TRAINING]
 
 
 def main(capability, calls):
@@ -35,6 +35,17 @@ def main(capability, calls):
         with compiling_for(capability) as kernels:
             case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
         launched.append(kernels)
+    for case in (case for each in TRAINING * (len(calls) > 1) for case in cases_of(each)):
+        is_wanted = case.name in (
+            "popular_rows",
+            "popular_rows_deterministic",
+            "repeated_indices_deterministic",
+            "heads_72",
+        )
+        if is_wanted and case.dtype == torch.bfloat16 and case.dims.get("d_qk") != 512:
+            with compiling_for(capability) as kernels:
+                case.scenario(case.inputs(torch.device("cpu"))).launch("anywhere")
+            launched.append(kernels)
     return launched
 
 

@@ -9,6 +9,7 @@ from ._ops.compress.args import Compressor
 from ._ops.gemm.api import fp8_linear, frontend, root_fusion
 from ._ops.index_logits.api import index_logits
 from ._ops.index_logits.keys import IndexKeys
+from ._ops.indexer_loss.api import indexer_loss
 from ._ops.indices.api import combine_indices, entry_slots
 from ._ops.quantize.api import index_queries, quantize
 from ._ops.quantized import Quantized
@@ -33,6 +34,7 @@ __all__ = [
     "gather_rows",
     "index_logits",
     "index_queries",
+    "indexer_loss",
     "insert_rows",
     "learned_topk",
     "load_sequence",

@@ -55,7 +55,7 @@ SM80 = replace(
     name="mla.sm80",
     forward="attn_sparse_mla_v4._backends.cuda.sparse_mla:sm80",
     supports=replace(SM90.supports, archs=_WARP_MMA, features=tuple(x for x in _SUPPORT.features if x != "signals")),
-    evidence=dict.fromkeys(_WARP_MMA, Evidence.SAME_SOURCE),
+    evidence=dict.fromkeys(_WARP_MMA, Evidence.COMPILED),
 )
 
 
@@ -117,6 +117,8 @@ OPS = (
     _stage("gather_index_keys", "cache"),
     _stage("entry_slots", "indices"),
     _stage("combine_indices", "indices"),
+    replace(_stage("selected_logits", "indexer_loss", {"index_dim": 128}, "deterministic"), differentiable=True),
+    _stage("summed_weights", "indexer_loss", {"d_qk": 512}),
 )
 
 # What each module of _backends/cuda takes, by op.
@@ -162,6 +164,21 @@ TRITON_LOGITS = replace(
     forward="attn_sparse_mla_v4._backends.triton.index_logits:forward",
     supports=replace(_LOGITS, min_capability=(8, 0), features=LOGITS_OP.features),
 )
+TRITON_TRAINING = [
+    replace(
+        TRITON,
+        name=name,
+        op=op,
+        forward=f"attn_sparse_mla_v4._backends.triton.training:{op}",
+        supports=replace(_SUPPORT, dims=dims, features=features, backward=op == "selected_logits"),
+        evidence=dict.fromkeys(TRITON.evidence, Evidence.COMPILED),
+    )
+    for name, op, dims, features in (
+        ("mla.triton", "sparse_mla_backward", {"d_qk": (512, 576)}, ("deterministic",)),
+        ("v4.triton", "selected_logits", {"index_dim": (128,)}, ("deterministic",)),
+        ("v4.triton", "summed_weights", {"d_qk": (512, 576)}, ()),
+    )
+]
 
 PLUGIN = Plugin(
     api_version=2,
@@ -172,6 +189,7 @@ PLUGIN = Plugin(
         SM80,
         TRITON,
         TRITON_LOGITS,
+        *TRITON_TRAINING,
         *_from_images("v4.sm90", _KERNELS, ("sm90",), Evidence.HARDWARE),
         replace(_SM100_LOGITS, supports=replace(_SM100_LOGITS.supports, dims={**_LOGITS.dims, "index_heads": (64,)})),
         *_from_images("v4.sm100", ("gemm",), _BLACKWELL, Evidence.EMULATED),

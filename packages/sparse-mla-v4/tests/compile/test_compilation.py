@@ -10,7 +10,16 @@ from attn_sparse_mla_v4._plugin import TRITON
 
 pytest.importorskip("triton")
 HERE = Path(__file__).parents[1]
-CALLS = [("all_fused", 512), ("fp8", 576), ("heads_64", 576), ("signals", 512), ("one_long_row", 512), ("decode", 512)]
+CALLS = [
+    ("all_fused", 512),
+    ("fp8", 576),
+    ("heads_64", 576),
+    ("signals", 512),
+    ("one_long_row", 512),
+    ("decode", 512),
+    ("v41", 512),
+]
+TRAINING = ("row_sums", "attention_factors", "head_sums", "logit_factors", "mix_rows", "mix_heads", "add_in_order")
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +31,12 @@ def launched():
 @pytest.mark.parametrize("arch", TRITON.evidence)
 def test_triton_kernels(launched, arch):
     kernels = [kernel for call in launched[arch] for kernel in call]
-    wanted = {"attend", "score_keys"} | (set() if has_a_twin(arch) else {"merge", "await_flags"})
+    wanted = {"attend", "score_keys"} | (set() if has_a_twin(arch) else {"merge", "await_flags", *TRAINING})
     assert {kernel["name"] for kernel in kernels} == wanted
     for kernel in kernels:
-        assert kernel["tensor_cores"] == (kernel["name"] in ("attend", "score_keys")), kernel
+        assert kernel["tensor_cores"] == (kernel["name"] not in ("merge", "await_flags", "row_sums", "add_in_order")), (
+            kernel
+        )
         assert kernel["stack"] == 0, kernel
         assert kernel["shared"] <= 99 * 1024, kernel
 
@@ -67,9 +78,32 @@ def test_the_hopper_image(tmp_path):
         assert "BRA.DIV" not in code
 
 
-def test_the_row_and_selection_kernels_on_other_gpus(tmp_path):
-    """Also as on a machine without a CUDA toolkit."""
-    usage, functions = built_image(HERE.parent, tmp_path, "8.0", CUDA_HOME="wheels")
+NEWER_THAN = {
+    "8.0": r"E4M3|E5M2|\bQMMA|GMMA|UTMA|UBLKCP|STSM|SYNCS|USETMAXREG|ACQBULK|PREEXIT|UCGABAR",
+    "8.9": r"GMMA|UTMA|UBLKCP|STSM|SYNCS|USETMAXREG|ACQBULK|PREEXIT|UCGABAR",
+    "12.0": r"GMMA|UTC|LDTM|USETMAXREG",
+}
+
+
+@pytest.mark.parametrize("arch", NEWER_THAN)
+def test_the_images_for_warp_mmas(arch, tmp_path):
+    """8.0 is also built as on a machine without a CUDA toolkit."""
+    usage, functions = built_image(HERE.parent, tmp_path, arch, **({"CUDA_HOME": "wheels"} if arch == "8.0" else {}))
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    assert not re.search(NEWER_THAN[arch], "".join(functions))
+    for name, count, mma in [
+        ("mla_sm80", 4, "HMMA.16816.F32.BF16"),
+        ("index_logits", 6, "HMMA" if arch == "8.0" else "QMMA"),
+    ]:
+        kernels = [code for code in functions if name in code.partition("\n")[0]]
+        assert len(kernels) == count, name
+        assert all(mma in code and "LDGSTS" in code for code in kernels), name
     for name in ("learned_topk", "v4_quantize", "v4_insert_rows", "v4_compress", "v4_combine_indices"):
         assert any(name in code.partition("\n")[0] for code in functions), name
+
+
+@pytest.mark.parametrize("arch", ["8.6", "12.1"])
+def test_the_attention_kernel_of_their_twins(arch, tmp_path):
+    usage, functions = built_image(HERE.parent, tmp_path, arch, ATTN_BUILD_PIPELINE="0")
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
+    assert not re.search(NEWER_THAN["8.0" if arch == "8.6" else "12.0"], "".join(functions))

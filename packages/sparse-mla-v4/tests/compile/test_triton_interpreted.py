@@ -11,7 +11,7 @@ from cuts import NARROWEST, WIDEST, forcing
 from attn_core import KVPool, Signals, sparse_mla
 from attn_core._conformance import cases_of, run_case
 from attn_core._dispatch.discovery import registry
-from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS
+from attn_sparse_mla_v4._plugin import TRITON, TRITON_LOGITS, TRITON_TRAINING
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -32,10 +32,28 @@ CASES = [case for case in cases_of(INTERPRETED) if case.dims["d_qk"] == 512 or c
 LOGITS_CASES = ("keys_65", "relative", "narrow_out", "pages_of_32", "pages_out_of_range", "no_context")
 CASES += [x for x in cases_of(LOGITS) if x.name.removeprefix("mxfp4_") in LOGITS_CASES and x.dims["index_heads"] == 32]
 
+TRAINING = [
+    replace(
+        each,
+        name="training.interpreted",
+        supports=replace(each.supports, min_capability=None, dtypes=(torch.float16,)),
+        evidence={},
+    )
+    for each in TRITON_TRAINING
+]
+TRAINING_CASES = ("heads_1", "heads_40", "heads_72", "invalid_indices", "no_index", "repeated_indices_deterministic")
+CASES += [
+    case
+    for each in TRAINING
+    for case in cases_of(each)
+    if case.name in (("two_pools_deterministic", "heads_32") if case.dims.get("d_qk") == 576 else TRAINING_CASES)
+]
+
 
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
-    monkeypatch.setattr(registry(), "implementations", [*registry().implementations, INTERPRETED, LOGITS])
+    monkeypatch.setattr(registry(), "implementations", [*registry().implementations, INTERPRETED, LOGITS, *TRAINING])
+    monkeypatch.setattr(f"{BACKENDS}.triton.training.WORKSPACE", 2**17)
     monkeypatch.setattr(f"{BACKENDS}.triton.tuning.capability", lambda device: (8, 0))
     monkeypatch.setattr(f"{BACKENDS}.schedule.multiprocessors", lambda device: 4)
     clock = lambda: tl.full([], time.monotonic_ns(), tl.int64)  # noqa: E731

@@ -150,11 +150,6 @@ def test_what_it_does_not_implement_raises(pair, options, message):
         pair()[1](**prompts(3, 0) | options)
 
 
-def test_training_is_refused(pair):
-    with pytest.raises(ValueError, match=r"enable_dsa has no gradients or dropout; call model\.eval"):
-        pair()[1].train()(**prompts(3, 0))
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"kv_lora_rank": 528}, "kv_lora_rank is 528; it takes up to 512"), ({"index_head_dim": 24}, "multiple of 16")],

@@ -71,6 +71,24 @@ def test_megatrons_flash_mla():
     libraries.run(PRELUDE + MEGATRON, "megatron-core", ATTN_REPLACE="flash_mla")
 
 
+MEGATRON_V4 = """
+variants = "megatron.core.transformer.experimental_attention_variant"
+hollow("megatron.core", "megatron.core.transformer", variants, f"{variants}.csa_utils")
+stub("megatron.core.utils", "megatron.core.ops")
+stub(f"{variants}.dsa_indexer_loss", f"{variants}.dsa_layout", f"{variants}.dsa_masking")
+with mock.patch("torch.cuda.nvtx.range"), mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+    engine = importlib.import_module(f"{variants}.csa_utils.fused_sparse_attention")
+    engine._get_head_padding = lambda heads: heads
+    results = engine._csa_fwd_flash_mla(q, rows[:, 0], indices[:, 0], 0.1, attn_sink=sink, indexer_topk=3)
+torch.testing.assert_close(results[:2], (prefilled, lse))
+torch.testing.assert_close(results[2], (q @ rows[indices[:, 0, :3].long(), 0].mT * 0.1).logsumexp(2))
+"""
+
+
+def test_megatrons_v4_caller_gets_the_lse_of_the_indexers_entries():
+    libraries.run(PRELUDE + MEGATRON_V4, "megatron-core", ATTN_REPLACE="flash_mla")
+
+
 VLLM = """
 hollow("vllm", "vllm.utils", "vllm.v1", "vllm.v1.attention", "vllm.v1.attention.ops")
 stub("vllm._flashmla_C", "vllm._flashmla_extension_C", "vllm.third_party.deep_gemm._C", "vllm.platforms")

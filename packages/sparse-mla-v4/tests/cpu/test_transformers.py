@@ -151,11 +151,6 @@ def test_positions_that_do_not_count_the_tokens_are_refused(changes, message):
         stock_and_ours()[1](**{**prompts(3, 0), **changes})
 
 
-def test_training_is_refused():
-    with pytest.raises(ValueError, match=r"call model\.eval"):
-        stock_and_ours()[1].train()(**prompts(3, 0))
-
-
 def test_bad_input_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match="model is a Linear, which has no DeepseekV4Attention"):
         enable_v4(torch.nn.Linear(1, 1))

@@ -58,7 +58,9 @@ def test_sm90_under_compute_sanitizer(tool, cut):
 
 @pytest.mark.parametrize("cut", ["chosen", "widest"])
 def test_triton_under_compute_sanitizer(cut):
-    sanitize("memcheck", "^attend|^merge|^await_flags", SCENARIOS, "mla.triton", cut)
+    sanitize(
+        "memcheck", "^attend|^merge|^await_flags|^row_sums|_factors$|^mix_|^add_in_order", SCENARIOS, "mla.triton", cut
+    )
 
 
 @pytest.mark.usefixtures("hopper")
@@ -71,4 +73,4 @@ def test_stages_under_compute_sanitizer(tool, ops):
 
 
 def test_triton_logits_under_compute_sanitizer():
-    sanitize("memcheck", "^score_keys", SCENARIOS, "v4.triton", "chosen")
+    sanitize("memcheck", "^score_keys|^head_sums|_factors$|^mix_|^add_in_order", SCENARIOS, "v4.triton", "chosen")

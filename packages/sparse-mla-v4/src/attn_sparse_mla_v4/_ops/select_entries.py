@@ -1,10 +1,12 @@
 """From index queries and keys to the selection, a few queries at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from attn_core.plugin import checks, resolve
+from attn_core.plugin import caches, checks, resolve
+from attn_sparse_mla_v4._codecs import FP8_FLOOR
 from attn_sparse_mla_v4._ops.checker import checked_indices
 from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
 from attn_sparse_mla_v4._ops.index_logits.args import LogitsArgs, checked_operands
@@ -103,3 +105,19 @@ def select_unquantised(
         products = linear_in_fp32(q[part].flatten(0, 1), keys).relu_().unflatten(0, (-1, q.shape[1]))
         logits, starts = (weights[part, None] @ products)[:, 0], None if row_starts is None else row_starts[part]
         learned_topk(logits, k, row_starts=starts, row_ends=row_ends[part], out=out[part])
+
+
+@torch.no_grad()
+def select_from_floats(
+    q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor, in_fp8: bool, *, out: torch.Tensor, **bounds: Any
+) -> None:
+    """`select_unquantised`, or our kernels on FP8 copies. It fills `out`, whose width is k."""
+    with torch.autocast(q.device.type, enabled=False):
+        if not out.numel() or not len(keys):
+            out.fill_(-1)
+        elif in_fp8:
+            (q, of_q), (keys, of_keys) = (caches.to_fp8(x, x.shape[-1], FP8_FLOOR) for x in (q, keys))
+            quantised = IndexKeys(keys, caches.scale_of(of_keys[..., 0]))
+            select_entries(q, quantised, weights * caches.scale_of(of_q[..., 0]), out.shape[1], **bounds, out=out)
+        else:
+            select_unquantised(q, keys, weights, out.shape[1], **bounds, out=out)

@@ -119,13 +119,14 @@ def flash_mla_sparse_fwd(
     indexer_topk: int = 0,
     use_legacy: bool = False,
     return_log2_lse: bool | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     """Prefill. Returns out [s_q, h, 512], and max_logits and lse [s_q, h], in natural log and without the sink.
 
-    With `return_log2_lse`, True gives the last two in base 2, and False gives None for them. `use_legacy` chooses
-    between two sets of FlashMLA's kernels that compute the same.
+    An `indexer_topk` above 0 adds the lse over so many of each query's first indices. With `return_log2_lse`, True
+    gives all but out in base 2, and False gives None for them. `use_legacy` chooses between two sets of FlashMLA's
+    kernels that compute the same.
     """
-    _refuse(indexer_topk=indexer_topk)
+    checks.check_count("indexer_topk", indexer_topk, 0)
     _check_rank("q", q, checks.FLOATS, ("s_q", "h", "d_qk"))
     _check_rank("kv", kv, (q.dtype,), ("s_kv", 1, "d_qk"))
     _check_rank("indices", indices, (torch.int32,), ("s_q", 1, "topk"))
@@ -139,11 +140,15 @@ def flash_mla_sparse_fwd(
         return_lse=True,
         return_max_logits=True,
     )
-    if return_log2_lse is False:
-        return result, None, None
-    if return_log2_lse:
-        return result, max_logits.mul_(math.log2(math.e)), _their_lse(lse).mul_(math.log2(math.e))
-    return result, max_logits, _their_lse(lse)
+    statistics = [max_logits, _their_lse(lse)]
+    if indexer_topk:
+        first = KVPool(
+            kv, indices[:, 0, :indexer_topk], None if topk_length is None else topk_length.clamp(max=indexer_topk)
+        )
+        statistics.append(_their_lse(sparse_mla(q, first, scale=sm_scale, return_lse=True)[1]))
+    if return_log2_lse is None:
+        return result, *statistics
+    return result, *(x.mul_(math.log2(math.e)) if return_log2_lse else None for x in statistics)
 
 
 @stand_ins.beside(stand_ins.or_theirs)

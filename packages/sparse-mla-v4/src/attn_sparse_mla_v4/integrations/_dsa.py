@@ -4,23 +4,24 @@ Both keep the model's own cache. Its mask has each row's running count of real t
 call and after each of its tokens. It begins with negative numbers for unused room, and jumps between packed sequences.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from attn_core import KVPool, sparse_mla
-from attn_core.plugin import caches, checks, without_backward
-from attn_sparse_mla_v4._codecs import FP8_FLOOR
-from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
-from attn_sparse_mla_v4._ops.select_entries import select_entries, select_unquantised
+from attn_core.plugin import checks, without_backward
+from attn_sparse_mla_v4._ops.indexer_loss.api import indexer_loss
+from attn_sparse_mla_v4._ops.select_entries import select_from_floats
 from attn_sparse_mla_v4._ops.slicing import slices
-from attn_sparse_mla_v4.integrations._options import check_options
+from attn_sparse_mla_v4.integrations._indexer_losses import IndexerLosses
+from attn_sparse_mla_v4.integrations._options import PACKING, check_options
 
 CHUNK = 2048  # the tokens of a row that are worked on at once
-_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")  # the mask has taken them in
 Rotate = Callable[..., tuple[Tensor, Tensor]]
+Teach = Callable[[Tensor, KVPool, Tensor], None]
 
 
 class Family(NamedTuple):
@@ -51,10 +52,16 @@ def _ranges(counts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     return starts.int(), (after * (after > before)).int()
 
 
-def _select_in_fp8(q: Tensor, keys: Tensor, weights: Tensor, k: int, **options: Tensor) -> None:
-    (q, of_q), (keys, of_keys) = (caches.to_fp8(x, x.shape[-1], FP8_FLOOR) for x in (q, keys))
-    weights = weights * caches.scale_of(of_q[..., 0])
-    select_entries(q, IndexKeys(keys, caches.scale_of(of_keys[..., 0])), weights, k, **options)  # type: ignore[arg-type]
+def _operands(
+    indexer: Any, family: Family, x: Tensor, q_latent: Tensor, rotation: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The indexer's queries, keys and weights."""
+    q, keys = indexer.wq_b(q_latent).unflatten(2, (indexer.n_heads, -1)), indexer.k_norm(indexer.wk(x))[:, :, None]
+    (rotary_q, q), (rotary_keys, keys) = (each.tensor_split([indexer.qk_rope_head_dim], dim=3) for each in (q, keys))
+    rotary_q, rotary_keys = family.rotate_index(rotary_q, rotary_keys, *rotation, unsqueeze_dim=2)
+    q, keys = (torch.cat([turned.to(rest.dtype), rest], 3) for turned, rest in ((rotary_q, q), (rotary_keys, keys)))
+    weights = indexer.weights_proj(x.to(indexer.weights_proj.weight.dtype)).float()
+    return q, keys[:, :, 0], weights * (indexer.softmax_scale * indexer.n_heads**-0.5)
 
 
 @torch.no_grad()
@@ -69,30 +76,23 @@ def index(
     cache: Any = None,
 ) -> Tensor:
     """int32 [rows, tokens, k]: places in the row's cache, padded with -1."""
-    (rows, tokens, _), rotary, k = hidden_states.shape, module.qk_rope_head_dim, module.index_topk
-    q = module.wq_b(q_resid).unflatten(2, (module.n_heads, -1))
-    keys = module.k_norm(module.wk(hidden_states))[:, :, None]
-    turned = family.rotate_index(q[..., :rotary], keys[..., :rotary], *position_embeddings, unsqueeze_dim=2)
-    q[..., :rotary], keys[..., :rotary] = turned
-    keys = family.without_padding(keys[:, :, 0], attention_mask)
+    (rows, tokens, _), k = hidden_states.shape, module.index_topk
+    q, keys, weights = _operands(module, family, hidden_states, q_resid, position_embeddings)
+    keys = family.without_padding(keys, attention_mask)
     if cache is not None:
         keys = cache.update_compressed_states(keys, module.layer_idx, attention_mask, tokens)
-    weights = module.weights_proj(hidden_states.to(module.weights_proj.weight.dtype)).float()
-    weights = weights * (module.softmax_scale * module.n_heads**-0.5)
 
     counts = torch.atleast_2d(attention_mask).expand(rows, -1).contiguous()
     (starts, ends), chosen = _ranges(counts, tokens), counts.new_empty(rows, tokens, k, dtype=torch.int32)
-    select: Callable[..., None] = _select_in_fp8 if quantize else select_unquantised
-    with torch.autocast(q.device.type, enabled=False):
-        for row in range(rows):
-            for part in slices(tokens, CHUNK):
-                # Each later token has a key of its own at the end, which these do not see.
-                seen, out = keys[row, : keys.shape[1] - (tokens - part.stop)].to(q.dtype), chosen[row, part]
-                bounds = {"row_starts": starts[row, part], "row_ends": ends[row, part]}
-                select(q[row, part], seen, weights[row, part], k, **bounds, out=out)
-                # A key's place is the first at which the count exceeds its number.
-                places = torch.searchsorted(counts[row, 1:], out + starts[row, part, None].long(), right=True)
-                out.copy_((places + counts[row, :1]).where(out >= 0, -1))
+    for row in range(rows):
+        for part in slices(tokens, CHUNK):
+            # Each later token has a key of its own at the end, which these do not see.
+            seen, out = keys[row, : keys.shape[1] - (tokens - part.stop)].to(q.dtype), chosen[row, part]
+            bounds = {"row_starts": starts[row, part], "row_ends": ends[row, part]}
+            select_from_floats(q[row, part], seen, weights[row, part], quantize, **bounds, out=out)
+            # A key's place is the first at which the count exceeds its number.
+            places = torch.searchsorted(counts[row, 1:], out + starts[row, part, None].long(), right=True)
+            out.copy_((places + counts[row, :1]).where(out >= 0, -1))
     return chosen
 
 
@@ -108,7 +108,7 @@ def _check(module: Any, x: Tensor, mask: object, cache: Any, options: dict[str, 
         )
     if cache is not None and not isinstance(cache, (DynamicCache, StaticCache)):
         raise ValueError(f"cache is a {type(cache).__name__}; enable_dsa takes a DynamicCache or a StaticCache")
-    check_options("enable_dsa", module, {x: y for x, y in options.items() if len(shape) > 1 or x not in _PACKING})
+    check_options("enable_dsa", module, {x: y for x, y in options.items() if len(shape) > 1 or x not in PACKING})
 
 
 def _expansion(module: Any, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,24 +124,44 @@ def _expansion(module: Any, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return of_keys, of_values, expanded[:, -1:, module.qk_nope_head_dim :]
 
 
-def _attend(module: Any, plain: Tensor, rotary: Tensor, latents: Tensor, pool: Tensor, chosen: Tensor) -> Tensor:
+def _attend(module: Any, plain: Tensor, rotary: Tensor, latents: Tensor, pool: KVPool, teach: Teach | None) -> Tensor:
     """Queries are [rows, H, tokens, channels]. They are carried into the latents' space, and the results out of it."""
-    (rows, heads, tokens, _), (of_keys, of_values, bias) = plain.shape, _expansion(module, latents)
-    out, cache = plain.new_empty(rows * tokens, heads, module.v_head_dim), pool.flatten(0, -2)[:, None]
-    firsts = torch.arange(rows, dtype=torch.int32, device=chosen.device)[:, None, None] * pool.shape[-2]
-    slots = (chosen + firsts).where(chosen >= 0, -1).flatten(0, 1)
+    (rows, _, tokens, _), parts = plain.shape, []
+    of_keys, of_values, bias = (x.to(plain.dtype) for x in _expansion(module, latents))
     plain, rotary = (x.transpose(0, 1).flatten(1, 2) for x in (plain, rotary))
     with torch.autocast(plain.device.type, enabled=False):
-        for part in slices(rows * tokens, CHUNK):
+        # For a backward, all parts would be kept anyway.
+        for part in slices(rows * tokens, rows * tokens if torch.is_grad_enabled() else CHUNK):
             q = torch.cat([plain[:, part] @ of_keys.mT, rotary[:, part]], dim=2).transpose(0, 1)
-            mixed = sparse_mla(q, KVPool(cache, slots[part]), scale=module.scaling)[..., : module.kv_lora_rank]
-            out[part] = torch.baddbmm(bias, mixed.transpose(0, 1), of_values).transpose(0, 1)
-    return out.view(rows, tokens, -1)
+            mixed, lse = sparse_mla(q, KVPool(pool.cache, pool.indices[part]), scale=module.scaling, return_lse=True)
+            parts.append(
+                torch.baddbmm(bias, mixed[..., : module.kv_lora_rank].transpose(0, 1), of_values).transpose(0, 1)
+            )
+    if teach is not None:
+        teach(q, pool, lse)
+    return torch.cat(parts).reshape(rows, tokens, -1)
+
+
+def _teach(
+    module: Any, losses: IndexerLosses, operands: Sequence[Tensor], mask: Tensor, q: Tensor, pool: KVPool, lse: Tensor
+) -> None:
+    """Adds the indexer's loss. `lse` is that of the selection."""
+    (rows, tokens, _), (index_q, keys, weights) = operands[2].shape, (x.flatten(0, 1) for x in operands)
+    if len(pool.cache) != rows * tokens:
+        raise ValueError(f"cache has other tokens than this call's; with indexer_loss={losses.form!r} it takes None")
+    starts, ends = (x.flatten() for x in _ranges(torch.atleast_2d(mask).expand(rows, -1), tokens))
+    is_real, keys, latents = ends > 0, keys.to(index_q.dtype), pool.cache
+    form: dict[str, Any] = {"indices": pool.indices, "lse": lse}
+    if losses.form == "dense":
+        keys, latents, last = keys[is_real], latents[is_real], is_real.cumsum(0, dtype=torch.int32)
+        form = {"row_starts": last - (ends - starts) * is_real, "row_ends": last}
+    losses.add(indexer_loss(index_q, keys, weights, q, latents, **form, scale=module.scaling), is_real.sum())
 
 
 def forward(
     module: Any,
     family: Family,
+    losses: IndexerLosses,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Tensor,
@@ -156,7 +176,8 @@ def forward(
         raise ValueError(
             f"prev_topk_indices is None; layer {module.layer_idx} has no indexer, and takes an earlier one's"
         )
-    with torch.no_grad():
+    teach = None
+    with torch.set_grad_enabled(module.training and torch.is_grad_enabled()):
         q_latent = module.q_a_layernorm(module.q_a_proj(x))
         q = module.q_b_proj(q_latent).unflatten(2, (module.num_heads, -1)).transpose(1, 2)
         latents, keys = module.kv_a_proj_with_mqa(x)[:, None].tensor_split([module.kv_lora_rank], dim=3)
@@ -167,7 +188,13 @@ def forward(
             latents, keys = cache.update(latents, keys, module.layer_idx)
         if module.indexer is not None:
             chosen = module.indexer(x, q_latent, position_embeddings, attention_mask, cache)
-        pool = torch.cat([latents, keys], dim=3).to(q.dtype)
-        out = module.o_proj(_attend(module, plain, rotary.to(q.dtype), latents, pool, cast(Tensor, chosen)))
-    out = without_backward("a model under enable_dsa", out, x, *module.parameters())
+        if module.indexer is not None and losses.is_wanted(module):
+            operands = _operands(module.indexer, family, x.detach(), q_latent.detach(), position_embeddings)
+            teach = partial(_teach, module, losses, operands, attention_mask)
+        rows, places = torch.cat([latents, keys], dim=3).to(q.dtype), cast(Tensor, chosen)
+        firsts = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None, None] * rows.shape[2]
+        pool = KVPool(rows.flatten(0, 2), (places + firsts).where(places >= 0, -1).flatten(0, 1))
+        out = module.o_proj(_attend(module, plain, rotary.to(q.dtype), latents, pool, teach))
+    if not module.training:
+        out = without_backward("in evaluation mode, a model under enable_dsa", out, x, *module.parameters())
     return (out, None, chosen) if family.shares_selections else (out, None)

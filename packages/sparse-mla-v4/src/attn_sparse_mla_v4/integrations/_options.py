@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 # They tell other parts of the model what to do.
 _NOT_FOR_ATTENTION = frozenset(
     (
@@ -19,11 +17,12 @@ _NOT_FOR_ATTENTION = frozenset(
         "use_cache",
     )
 )
+PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def check_options(caller: str, module: Any, options: Mapping[str, object]) -> None:
-    if module.training and (torch.is_grad_enabled() or module.attention_dropout):
-        raise ValueError(f"the model is in training mode, but {caller} has no gradients or dropout; call model.eval()")
+    if module.training and module.attention_dropout:
+        raise ValueError(f"attention_dropout is {module.attention_dropout}; in training mode {caller} takes only 0")
     for name, value in {"output_attentions": module.config.output_attentions, **options}.items():
         is_idle = value is None or value is (name == "is_causal")
         if not is_idle and name not in _NOT_FOR_ATTENTION:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from attn_core.plugin import without_backward
 from attn_sparse_mla_v4._layer import steps
@@ -15,9 +16,13 @@ from attn_sparse_mla_v4._layer.plan import sent
 from attn_sparse_mla_v4._layer.projections import FloatProjections, LayerWeights
 from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
 from attn_sparse_mla_v4._ops.slicing import slices
-from attn_sparse_mla_v4.integrations import _v4_cache
+from attn_sparse_mla_v4.integrations import _v4_cache, _v4_training
 from attn_sparse_mla_v4.integrations import _v4_inputs as inputs
-from attn_sparse_mla_v4.integrations._options import check_options
+from attn_sparse_mla_v4.integrations._indexer_losses import IndexerLosses
+from attn_sparse_mla_v4.integrations._options import PACKING, check_options
+
+_UNFILLED = "attn_kernels_trained_layers"  # an attribute of a cache
+_read: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def _rope(parameters: dict[str, Any]) -> Rope:
@@ -147,21 +152,47 @@ class Reading:
         return is_real
 
 
+def _tokens(module: Any, x: Tensor, mask: Any, position_ids: Tensor, has_entries: bool) -> _v4_training.Tokens:
+    """Read once for all layers of a call, and for their recomputation, which get the same mask."""
+    versions = [each._version for each in (mask, position_ids) if isinstance(each, Tensor) and not each.is_inference()]
+    key = id(position_ids), versions, x.device
+    if not isinstance(mask, Tensor) or _read.get(mask, (None,))[0] != key:
+        ratios = module.config.compress_rates.values() if has_entries else ()
+        tokens = inputs.packed_tokens(mask, position_ids, x, module.sliding_window, ratios)
+        _read[mask] = key, tokens, position_ids
+    return _read[mask][1]
+
+
 @torch.compiler.disable  # it reads the masks, and a static cache makes `generate` compile the model
 def forward(
     module: Any,
     config: V4Config,
     quantize: bool,
     reading: Reading,
+    losses: IndexerLosses,
     hidden_states: Tensor,
-    position_embeddings: object,
+    position_embeddings: dict[str, tuple[Tensor, Tensor]],
     position_ids: Tensor,
     attention_mask: dict[str, Tensor],
     cache: Any = None,
     **options: object,
 ) -> tuple[Tensor, None]:
-    check_options("enable_v4", module, options)
     x, number = hidden_states, module.layer_idx
+    if number in getattr(cache, _UNFILLED, ()):
+        raise ValueError("cache comes from a call with gradients, which stores nothing in it; it takes a new one")
+    if module.training and (cache is None or torch.is_grad_enabled()):
+        check_options("enable_v4", module, {x: y for x, y in options.items() if x not in (*PACKING, "seq_idx")})
+        if cache is not None:
+            if cache.get_seq_length(number):
+                raise ValueError("cache has earlier tokens; in training mode enable_v4 takes an empty one, or None")
+            vars(cache).setdefault(_UNFILLED, set()).add(number)
+        tokens = _tokens(module, x, attention_mask.get("sliding_attention"), position_ids, reading.has_entries)
+        inputs.check_offsets(options.get("cu_seq_lens_q"), tokens)
+        return _v4_training.attend(
+            module, x, tokens, position_embeddings[module.rope_layer_type], quantize, losses
+        ), None
+
+    check_options("enable_v4", module, options)
     is_real = reading.real_tokens(number, x, config.window, attention_mask, position_ids, cache)
     memory = None if cache is None else _v4_cache.recall(cache, number, x)
     if (memory.is_real.shape[1] if memory else 0) + x.shape[1] != is_real.shape[1]:
@@ -174,4 +205,4 @@ def forward(
         out = _attend(memory, weights, x)
     if cache is not None:
         _v4_cache.remember(cache, number, memory, x)
-    return without_backward("a model under enable_v4", out, x, *module.parameters()), None
+    return without_backward("in evaluation mode, a model under enable_v4", out, x, *module.parameters()), None

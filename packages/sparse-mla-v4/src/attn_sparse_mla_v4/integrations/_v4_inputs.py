@@ -1,14 +1,23 @@
 """Checks that a transformers call asks for what the layer computes: causal attention over each row's real tokens."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+
+from attn_sparse_mla_v4.integrations._v4_training import Tokens
 
 _HIDDEN = -1e4  # a bias at or below this leaves a key no weight
 _CELLS = 2**26  # of a mask, compared at once
 
 
-def real_tokens(mask: object, rows: int, tokens: int, earlier: Tensor, first_key: int, window: int) -> Tensor:
-    """Which of each row's tokens so far are no padding. The mask's columns begin at the token `first_key`."""
+def real_tokens(
+    mask: object, rows: int, tokens: int, earlier: Tensor, first_key: int, window: int, sequences: Tensor | None = None
+) -> Tensor:
+    """Which of each row's tokens so far are no padding. The mask's columns begin at the token `first_key`.
+
+    `sequences` numbers the packed sequences of a call without a past. Between them the mask may say anything.
+    """
     seen = earlier.shape[1]
     is_additive = isinstance(mask, Tensor) and mask.is_floating_point() and mask.ndim == 4
     if not isinstance(mask, Tensor) or not (
@@ -31,7 +40,10 @@ def real_tokens(mask: object, rows: int, tokens: int, earlier: Tensor, first_key
         part = mask[:, :, first : first + step]
         queries = seen + first + torch.arange(part.shape[2], device=mask.device)[:, None]
         is_visible = is_key & (keys <= queries) & (keys > queries - window)
-        if (is_wrong := torch.where(is_visible, part != 0, ~(part <= _HIDDEN))).any():
+        is_wrong = torch.where(is_visible, part != 0, ~(part <= _HIDDEN))
+        if sequences is not None:
+            is_wrong[..., :tokens] &= sequences[:, None, first : first + step, None] == sequences[:, None, None]
+        if is_wrong.any():
             row, head, query, key = is_wrong.nonzero()[0].tolist()
             raise ValueError(
                 f"attention_mask has {float(part[row, head, query, key]):g} in row {row}, for query {first + query} "
@@ -69,3 +81,33 @@ def check_positions(position_ids: Tensor, is_real: Tensor, tokens: int, has_entr
             f"position_ids has {int(given[row, token])} at token {token} of row {row}; "
             f"it takes {int(counts[row, token] - 1)}, the number of tokens before it"
         )
+
+
+def packed_tokens(mask: object, position_ids: Tensor, x: Tensor, window: int, ratios: Iterable[int]) -> Tokens:
+    """For training. A sequence begins at a row's first real token, and wherever a position is 0."""
+    (rows, tokens, _), nothing = x.shape, torch.zeros(len(x), 0, dtype=torch.bool, device="cpu")
+    given = position_ids.expand(rows, tokens)
+    is_real = real_tokens(mask, rows, tokens, nothing, 0, window, (given == 0).cumsum(1))
+    places = is_real.flatten().nonzero()[:, 0]
+    given, numbers = given.cpu().flatten()[places], torch.arange(len(places), device="cpu")
+    firsts = (numbers * ((given == 0) | (is_real.cumsum(1).flatten()[places] == 1))).cummax(0).values
+    positions = numbers - firsts
+    # Without entries only distances matter.
+    expected = positions if (ratios := list(ratios)) else positions + given[firsts]
+    if (wrong := (given != expected).nonzero()).numel():
+        row, token = divmod(int(places[wrong[0]]), tokens)
+        raise ValueError(
+            f"position_ids has {int(given[wrong[0]])} at token {token} of row {row}; "
+            f"it takes {int(expected[wrong[0]])}, or 0 where a packed sequence begins"
+        )
+    ends = {ratio: ((positions + 1) % ratio == 0).nonzero()[:, 0].to(x.device) for ratio in ratios}
+    return Tokens(places.to(x.device), positions.to(x.device), ends, int(positions.max()) + 1 if len(places) else 0)
+
+
+def check_offsets(offsets: object, tokens: Tokens) -> None:
+    """A collator may also list where the packed sequences begin."""
+    if offsets is None:
+        return
+    starts = [*(tokens.positions == 0).nonzero()[:, 0].tolist(), len(tokens.positions)]
+    if not isinstance(offsets, Tensor) or offsets.flatten().tolist() != starts:
+        raise ValueError(f"cu_seq_lens_q is {offsets}; it takes {starts}, where position_ids begin their sequences")
