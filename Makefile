@@ -3,7 +3,7 @@
 # make test               every check that needs no GPU
 # make test PKG=vsa       one package (a folder of packages/), with only core beside it
 # make test-gpu           the GPU tests, compute-sanitizer included
-# make emulated           build the Blackwell kernels for those tests on Hopper; see docs/internals/emulator.md
+# make emulated           build the other GPUs' kernels for those tests on Hopper; see docs/internals/emulator.md
 # make docs               build the manual and the API reference into site/
 
 PYTHON ?= python3

@@ -35,6 +35,7 @@ nav:
       - guide/layer.md
       - guide/sparse-mla.md
       - guide/indexer.md
+      - guide/training.md
       - guide/stages.md
       - guide/distributed.md
       - guide/blackwell.md
@@ -46,6 +47,8 @@ nav:
       - integrations/fastvideo.md
       - integrations/flash-attention.md
       - integrations/transformers.md
+      - integrations/vllm.md
+      - integrations/sglang.md
       - integrations/flashmla.md
       - integrations/transformer-engine.md
   - Reference:
@@ -65,6 +68,7 @@ nav:
       - benchmarks/forward.md
       - benchmarks/sparse-mla.md
       - benchmarks/v4.md
+      - benchmarks/engines.md
       - benchmarks/backends.md
   - Internals:
       - internals/architecture.md

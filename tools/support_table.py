@@ -20,6 +20,7 @@ def _listing(values: Collection[object] | None) -> str:
 
 def _cells(implementation: Implementation) -> tuple[str, ...]:
     supports, evidence = implementation.supports, implementation.evidence
+    backward = registry().op(implementation.op).backward
     groups = {kind: [arch for arch, each in evidence.items() if each is kind] for kind in Evidence}
     devices = "<br>".join(f"{_listing(archs)}: {kind.value}" for kind, archs in groups.items() if archs)
     dims = "<br>".join(f"{name} {_listing(sizes)}" for name, sizes in supports.dims.items())
@@ -29,7 +30,7 @@ def _cells(implementation: Implementation) -> tuple[str, ...]:
         _listing(supports.dtypes),
         dims or "any",
         _listing(supports.features),
-        "yes" if supports.backward else "no",
+        "yes" if supports.backward else f"by `{backward}`" if backward else "no",
     )
 
 

@@ -18,6 +18,7 @@ RUN_ELSEWHERE = {
     "pip install": "test_packaging.py",
     "TORCH_CUDA_ARCH_LIST=": "test_packaging.py",
     "python tools/emulate.py": "test_emulator.py and emulation/build.py",
+    **dict.fromkeys(("ATTN_REPLACE=vllm", "ATTN_REPLACE=sglang"), "packages/sparse-mla-v4/tests/gpu/test_engines.py"),
     "torchrun": "packages/vsa/tests/cpu/test_distributed.py",
     **dict.fromkeys(
         ("attn verify vsa.sm100", "attn verify mla.sm100", "attn bench vsa-blackwell", "attn bench mla-"),
