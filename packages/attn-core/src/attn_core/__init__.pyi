@@ -8,8 +8,8 @@ from ._ops.block_sparse.api import block_sparse_attention
 from ._ops.block_sparse.args import BlockSparseArgs
 from ._ops.sparse_mla.api import sparse_mla
 from ._ops.sparse_mla.args import SparseMlaArgs
+from ._ops.sparse_mla.backward_args import SparseMlaBackwardArgs
 from ._ops.sparse_mla.options import Fp8Output, KVPool, QueryRope, Signals
-from ._ops.sparse_mla_backward.args import SparseMlaBackwardArgs
 
 __all__ = [
     "AttentionArgs",

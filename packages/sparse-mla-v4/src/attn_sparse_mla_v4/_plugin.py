@@ -50,6 +50,14 @@ SM90 = Implementation(
     evidence={"sm90": Evidence.HARDWARE},
 )
 
+SM90_BACKWARD = replace(
+    SM90,
+    op="sparse_mla_backward",
+    forward="attn_sparse_mla_v4._backends.cuda.sparse_mla_backward:sm90",
+    supports=replace(SM90.supports, dims={"d_qk": (512, 576)}, features=("deterministic",)),
+    evidence={"sm90": Evidence.COMPILED},
+)
+
 SM80 = replace(
     SM90,
     name="mla.sm80",
@@ -185,6 +193,7 @@ PLUGIN = Plugin(
     ops=OPS,
     implementations=(
         SM90,
+        SM90_BACKWARD,
         SM100,
         SM80,
         TRITON,
@@ -219,6 +228,9 @@ PLUGIN = Plugin(
             ("layer", "layer:layer", "A whole V4-Pro CSA layer"),
             ("eager", "layer:eager", "That layer's decode step when it is called, against a CUDA graph"),
             ("stages", "layer:stages", "Each stage of that layer"),
+            ("backward", "training:backward", "Sparse MLA's backward, also deterministic, against cuDNN's"),
+            ("indexer-loss", "training:loss", "The indexer's loss with its gradients"),
+            ("training", "training:layer", "One V4-Flash CSA layer in transformers, with and without enable_v4"),
             ("dsa", "dsa:prefill", "One layer of V3.2 and GLM-5 in transformers, with and without enable_dsa"),
         )
     ),

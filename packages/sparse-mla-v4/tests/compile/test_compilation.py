@@ -65,6 +65,8 @@ def test_the_hopper_image(tmp_path):
     assert len(gemms) == 7
     # Short of registers, ptxas waits after each instruction, and not after every fourth.
     assert all(0 < 4 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[QH]GMMA", code)) for code in gemms)
+    backwards = [code for code in functions if "mla_backward" in code.partition("\n")[0]]
+    assert [code.count("WARPGROUP.DEPBAR") < 8 and "F32x4" in code for code in backwards] == [True] * 2
     wide, narrow = (
         [code for code in functions if name in code.partition("\n")[0]] for name in ("mla_wide", "mla_narrow")
     )

@@ -53,7 +53,7 @@ CASES += [
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
     monkeypatch.setattr(registry(), "implementations", [*registry().implementations, INTERPRETED, LOGITS, *TRAINING])
-    monkeypatch.setattr(f"{BACKENDS}.triton.training.WORKSPACE", 2**17)
+    monkeypatch.setattr(f"{BACKENDS}.terms.WORKSPACE", 2**17)
     monkeypatch.setattr(f"{BACKENDS}.triton.tuning.capability", lambda device: (8, 0))
     monkeypatch.setattr(f"{BACKENDS}.schedule.multiprocessors", lambda device: 4)
     clock = lambda: tl.full([], time.monotonic_ns(), tl.int64)  # noqa: E731

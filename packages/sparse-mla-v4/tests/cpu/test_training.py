@@ -6,6 +6,8 @@ import inspect
 import pytest
 import torch
 
+from attn_sparse_mla_v4._bench import training
+from attn_sparse_mla_v4._bench.workloads import Shape
 from attn_sparse_mla_v4.integrations.transformers import enable_dsa, enable_v4
 
 transformers = pytest.importorskip("transformers")
@@ -158,3 +160,14 @@ def test_v4_refuses_a_cache_that_training_left_empty_and_positions_that_jump():
         ours.eval()(ids, cache=cache)
     with pytest.raises(ValueError, match="position_ids has 5 at token 2 of row 0; it takes 2"):
         ours.train()(ids, torch.ones_like(ids), torch.tensor([[0, 1, 5, 6, 7, 8]]))
+
+
+def test_the_benchmarks_contenders_are_right():
+    cpu, shape = torch.device("cpu"), Shape(heads=2, topk=40, keys=128, tokens=16)
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "o_groups": 1, "q_lora_rank": 64, "o_lora_rank": 64}
+    for race in (
+        *(training.backward_race(shape, flag, None, cpu) for flag in (False, True)),
+        *(training.loss_race(shape, flag, cpu) for flag in (False, True)),
+        training.layer_race(transformers, 24, cpu, **sizes, index_topk=4),
+    ):
+        assert all(race.error(name, run()) < race.error_limit for name, run in race.contenders.items()), race.label

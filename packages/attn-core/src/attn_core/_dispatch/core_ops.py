@@ -45,8 +45,8 @@ _SPARSE_MLA_BACKWARD = Op(
     name="sparse_mla_backward",
     dims={"d_qk": 512},
     features=("deterministic",),
-    reference="attn_core._ops.sparse_mla_backward.reference:backward",
-    cases="attn_core._ops.sparse_mla_backward.cases:SCENARIOS",
+    reference="attn_core._ops.sparse_mla.backward_reference:backward",
+    cases="attn_core._ops.sparse_mla.backward_cases:SCENARIOS",
     differentiable=False,
     auxiliary=True,
 )

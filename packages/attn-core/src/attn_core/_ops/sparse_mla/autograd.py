@@ -7,9 +7,9 @@ from torch import Tensor
 
 from attn_core._dispatch.choice import backend_for, implements, resolve
 from attn_core._ops.sparse_mla.args import Pool, SparseMlaArgs
+from attn_core._ops.sparse_mla.backward import gradients
+from attn_core._ops.sparse_mla.backward_args import Demand
 from attn_core._ops.sparse_mla.reference import prepared_queries
-from attn_core._ops.sparse_mla_backward.api import gradients
-from attn_core._ops.sparse_mla_backward.args import Demand
 from attn_core.plugin import caches
 from attn_core.plugin.softmax import working_dtype
 

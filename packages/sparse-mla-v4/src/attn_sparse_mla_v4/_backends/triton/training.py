@@ -11,10 +11,9 @@ from torch import Tensor
 
 from attn_core import SparseMlaBackwardArgs
 from attn_core.plugin import caches, custom_op
+from attn_sparse_mla_v4._backends import terms
 from attn_sparse_mla_v4._ops.indexer_loss.args import SelectedArgs, SummedArgs
-from attn_sparse_mla_v4._ops.slicing import slices
 
-WORKSPACE = 2**29  # bytes
 _KEYS = 128  # to which a selection is padded
 
 
@@ -50,7 +49,7 @@ def _padded(x: Tensor, value: int) -> Tensor:
 def _runs(indices: Tensor, lengths: Tensor, elements: int) -> Iterator[Run]:
     """`elements` of two bytes are kept for each selected row."""
     indices = _padded(indices, -1)
-    for part in slices(len(indices), max(1, WORKSPACE // (2 * elements * indices.shape[1]))):
+    for part in terms.runs(len(indices), elements * indices.shape[1]):
         yield Run(part, indices[part], lengths[part])
 
 
@@ -112,8 +111,7 @@ def _mix_heads(
             num_stages=2,
         )
     if deterministic:
-        slots, order = run.indices.flatten().sort(stable=True)
-        starts = torch.searchsorted(slots, torch.arange(len(sums) + 1, dtype=slots.dtype, device=slots.device))
+        order, starts = terms.by_row(run.indices, len(sums))
         channels = min(dim, caches.VALUE_DIM)
         _kernels().add_in_order[len(sums), -(-dim // channels)](
             out, order, starts, sums, DIM=dim, CHANNELS=channels, TERMS=8

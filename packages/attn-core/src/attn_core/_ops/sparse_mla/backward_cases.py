@@ -8,9 +8,9 @@ from torch import Tensor
 
 from attn_core._ops.qkv_problem import judge
 from attn_core._ops.sparse_mla import cases
+from attn_core._ops.sparse_mla.backward import gradients
 from attn_core._ops.sparse_mla.checker import Checker
 from attn_core._ops.sparse_mla.problem import MlaProblem
-from attn_core._ops.sparse_mla_backward.api import gradients
 from attn_core.plugin.conformance import Inputs, Scenario, require
 from attn_core.plugin.softmax import working_dtype
 

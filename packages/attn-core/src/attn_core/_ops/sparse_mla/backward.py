@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_core._dispatch.choice import resolve
 from attn_core._ops.sparse_mla.args import Pool
-from attn_core._ops.sparse_mla_backward.args import SparseMlaBackwardArgs
+from attn_core._ops.sparse_mla.backward_args import SparseMlaBackwardArgs
 from attn_core.plugin import aligned
 
 

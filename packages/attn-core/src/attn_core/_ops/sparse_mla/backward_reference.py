@@ -3,7 +3,7 @@
 import torch
 
 from attn_core._ops import softmax
-from attn_core._ops.sparse_mla_backward.args import SparseMlaBackwardArgs
+from attn_core._ops.sparse_mla.backward_args import SparseMlaBackwardArgs
 from attn_core.plugin import caches, custom_op
 from attn_core.plugin.softmax import working_dtype
 

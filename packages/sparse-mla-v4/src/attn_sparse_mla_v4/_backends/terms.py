@@ -1,0 +1,19 @@
+"""A deterministic backward stores a term for each selected row, and then adds the terms in a fixed order."""
+
+import torch
+from torch import Tensor
+
+from attn_sparse_mla_v4._ops.slicing import slices
+
+WORKSPACE = 2**29  # bytes
+
+
+def runs(queries: int, elements: int) -> list[slice]:
+    """That fit into the workspace, where a query takes so many elements of two bytes."""
+    return slices(queries, max(1, WORKSPACE // (2 * elements)))
+
+
+def by_row(indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The places of the flattened indices in order of their rows, and where each row's begin and the last one's end."""
+    slots, order = indices.flatten().sort(stable=True)
+    return order, torch.searchsorted(slots, torch.arange(rows + 1, dtype=slots.dtype, device=slots.device))
