@@ -162,6 +162,20 @@ def test_v4_refuses_a_cache_that_training_left_empty_and_positions_that_jump():
         ours.train()(ids, torch.ones_like(ids), torch.tensor([[0, 1, 5, 6, 7, 8]]))
 
 
+def test_what_the_backward_keeps_grows_with_the_length_and_v4_builds_no_square_mask(family):
+    ours, kept, masks = enabled(family, indexer_loss="sparse"), {}, []
+    attention = ours.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True)
+    for length in (256, 512, 1024):
+        sizes, ids = [], prompts(length, 0)["input_ids"]
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()), lambda x: x):
+            ours(ids, labels=ids)
+        kept[length] = sum(sizes)
+    assert kept[1024] - kept[512] < 2.05 * (kept[512] - kept[256])
+    last = masks[-1].values() if isinstance(masks[-1], dict) else [masks[-1]]
+    assert all(mask.numel() <= 1025 for mask in last)
+
+
 def test_the_benchmarks_contenders_are_right():
     cpu, shape = torch.device("cpu"), Shape(heads=2, topk=40, keys=128, tokens=16)
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "o_groups": 1, "q_lora_rank": 64, "o_lora_rank": 64}

@@ -1,6 +1,7 @@
 """Checks that a transformers call asks for what the layer computes: causal attention over each row's real tokens."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,27 @@ from attn_sparse_mla_v4.integrations._v4_training import Tokens
 
 _HIDDEN = -1e4  # a bias at or below this leaves a key no weight
 _CELLS = 2**26  # of a mask, compared at once
+_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds")
+
+
+def keep_padding_flat(model: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any] | None:
+    """A hook before the model's forward. Without a past, it gives the masks that the model would expand to T x T."""
+    given = dict(zip(_ARGUMENTS, arguments, strict=False)) | options
+    x = given["inputs_embeds"] if given.get("inputs_embeds") is not None else given.get("input_ids")
+    mask, cache = given.get("attention_mask"), given.get("cache", given.get("past_key_values"))
+    if not isinstance(x, Tensor) or x.ndim < 2 or not getattr(model.config, "is_causal", True):
+        return None
+    if not (mask is None or (isinstance(mask, Tensor) and mask.shape == x.shape[:2])):
+        return None
+    if cache is not None and cache.get_seq_length():
+        return None
+    is_real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.to(x.device) != 0
+    masks = {"sliding_attention": is_real}
+    if set(model.config.layer_types) != {"sliding_attention"}:
+        masks["compression"] = torch.nn.functional.pad(is_real.cumsum(1), (1, 0))
+    if len(arguments) > 1:
+        return (arguments[0], masks, *arguments[2:]), options
+    return arguments, options | {"attention_mask": masks}
 
 
 def real_tokens(
@@ -19,6 +41,8 @@ def real_tokens(
     `sequences` numbers the packed sequences of a call without a past. Between them the mask may say anything.
     """
     seen = earlier.shape[1]
+    if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == (rows, tokens) and not seen:
+        return mask.cpu()
     is_additive = isinstance(mask, Tensor) and mask.is_floating_point() and mask.ndim == 4
     if not isinstance(mask, Tensor) or not (
         is_additive

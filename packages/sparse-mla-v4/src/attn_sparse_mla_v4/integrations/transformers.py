@@ -8,7 +8,7 @@ from torch import nn
 
 from attn_core.plugin import caches, checks
 from attn_sparse_mla_v4._layer.state import check_quantize
-from attn_sparse_mla_v4.integrations import _dsa, _v4
+from attn_sparse_mla_v4.integrations import _dsa, _v4, _v4_inputs
 from attn_sparse_mla_v4.integrations._indexer_losses import IndexerLosses
 
 __all__ = ["enable_dsa", "enable_v4"]
@@ -43,7 +43,7 @@ def enable_v4(
             selects, or "dense" over all that it sees.
         indexer_loss_weight: The factor with which that joins the output's `loss`, if there is one.
     """
-    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention, DeepseekV4Model
 
     layers = {module: _v4.config_of(module) for module in _layers(model, DeepseekV4Attention)}
     for config in layers.values():
@@ -53,6 +53,9 @@ def enable_v4(
     reading = _v4.Reading(any(config.ratios[0] for config in layers.values()), max(x.layer_idx for x in layers))
     for module, config in layers.items():
         _replace_forward(module, _v4.forward, config, quantize, reading, losses)
+    for module in model.modules():
+        if isinstance(module, DeepseekV4Model):
+            module.register_forward_pre_hook(_v4_inputs.keep_padding_flat, with_kwargs=True)
 
 
 def enable_dsa(
