@@ -186,6 +186,16 @@ IMPLEMENTATIONS = (
         evidence=_OF_FRONTEND,
     ),
     Implementation(
+        name="cudnn-sparse-mla",
+        op="sparse_mla_backward",
+        forward=f"{_ADAPTERS}.cudnn_sparse_mla:backward",
+        library=_FRONTEND,
+        supports=Support(archs=tuple(_OF_FRONTEND), dtypes=_HALVES, dims={"d_qk": (512, 576)}),
+        priority=15,
+        compiles=True,
+        evidence=dict.fromkeys(_OF_FRONTEND, Evidence.NOT_RUN),
+    ),
+    Implementation(
         name="fastvideo",
         op="block_sparse_attention",
         forward=f"{_ADAPTERS}.fastvideo:forward",

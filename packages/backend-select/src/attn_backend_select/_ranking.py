@@ -10,6 +10,7 @@ _FEW_QUERIES, _FEW_KEYS = 64, 16
 _MOST_SCORES_OF_MATH, _FEW_SCORES = 2**24, 2**26
 _BELOW_REFERENCE = -2000
 _OF_REFERENCE = -1000
+_OF_UNTIMED = 12  # above our Triton kernels, and below FlashMLA and cuDNN
 
 
 def _needs_stored_mask(call: Call) -> bool:
@@ -61,9 +62,14 @@ def priorities(call: Call) -> dict[str, int]:
     return found
 
 
+def _declared(implementation: Implementation) -> int:
+    """A kernel that has run on no real GPU has never been timed either."""
+    return min(implementation.priority, _OF_UNTIMED) if implementation.needs_verification else implementation.priority
+
+
 def by_rules(call: Call, implementations: Sequence[Implementation]) -> list[str]:
     found = priorities(call) if call.op == "attention" else {"reference": _OF_REFERENCE}
-    ranked = sorted(implementations, key=lambda each: (-found.get(each.name, each.priority), each.name))
+    ranked = sorted(implementations, key=lambda each: (-found.get(each.name, _declared(each)), each.name))
     return [each.name for each in ranked]
 
 

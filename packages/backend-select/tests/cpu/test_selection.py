@@ -11,10 +11,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from attn_backend_select._plugin import IMPLEMENTATIONS
+from attn_backend_select._ranking import rank
+from attn_backend_select._tuning import tuning_file
 from attn_core import BackendWarning, attention, explain
 from attn_core._cli import doctor
 from attn_core._dispatch import devices, libraries
-from attn_core._dispatch.declarations import Call
+from attn_core._dispatch.declarations import Call, Evidence
 from attn_core._dispatch.details import Details
 from attn_core._dispatch.devices import describe
 from attn_core._dispatch.discovery import registry
@@ -111,6 +114,30 @@ def test_rows_23_and_24_what_sm120_cannot_run(ask, gpu):
     assert "paged" in ask(gpu, "--layout paged", FA4)[1]["flash-attn-4"]
     assert "has no kernels" in ask(gpu, "", FA3)[1]["flash-attn-3"]
     assert "has no kernels" in ask(gpu, "--op sparse_mla", *EVERYTHING)[1]["flashmla"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "op", "peer"),
+    [
+        ("10.0", "sparse_mla", "flashmla"),
+        ("10.3", "block_sparse_attention", "cudnn-block-sparse"),
+        ("9.0", "sparse_mla_backward", "cudnn-sparse-mla"),
+    ],
+)
+def test_a_kernel_that_was_never_timed_goes_between_a_peer_and_triton(monkeypatch, gpu, op, peer):
+    (theirs,) = (each for each in IMPLEMENTATIONS if each.name == peer)
+    ours = [
+        replace(theirs, name=name, library=None, priority=priority, evidence={"any": evidence})
+        for name, priority, evidence in (
+            ("triton", 10, Evidence.SAME_SOURCE),
+            ("untimed", 100, Evidence.EMULATED),
+            ("timed", 100, Evidence.HARDWARE),
+        )
+    ]
+    call = Call(op, describe(gpu), torch.bfloat16, ())
+    assert rank(call, [*ours, theirs], {}) == ["timed", peer, "untimed", "triton"]
+    monkeypatch.setattr(tuning_file, "measured", lambda *_: ({"untimed": 1.0, peer: 2.0}, {}))
+    assert rank(call, [*ours, theirs], {})[:2] == ["untimed", peer]
 
 
 def test_a_backward_that_would_launch_nothing_goes_elsewhere(install, pretend):
