@@ -103,7 +103,7 @@ def main() -> None:
             repr((listed, os.environ.get("ATTN_BUILD_PIPELINE"))),
         )
     if options.test:
-        inputs = [ROOT / "constraints.txt", ROOT / "requirements-test.txt"]
+        inputs = [ROOT / "constraints.txt", *ROOT.glob("requirements-*.txt")]
         _install_if_changed("test-tools", [*constraints, "--requirement", "requirements-test.txt"], inputs)
         for name in wanted:
             _install_libraries(folders[name])

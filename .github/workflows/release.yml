@@ -4,44 +4,40 @@ on:
   push:
     tags: ["v*"]
   workflow_dispatch:
+    inputs:
+      publish:
+        description: Upload to PyPI. This works only on a tag.
+        type: boolean
+        default: false
 
 permissions:
   contents: read
 
 env:
-  TORCH_CUDA_ARCH_LIST: "9.0a;10.0a;10.3a;12.0a;12.1a"
-  CUDA_HOME: wheels
+  TORCH_CUDA_ARCH_LIST: "8.0;8.6;8.9;9.0a;10.0a;10.3a;12.0a;12.1a"
 
 jobs:
   build:
-    strategy:
-      fail-fast: false
-      matrix:
-        # An image needs at least the glibc and libstdc++ that it was built with, so these are the oldest runners.
-        include:
-          - { machine: x86_64, runner: ubuntu-22.04 }
-          - { machine: aarch64, runner: ubuntu-22.04-arm }
-    runs-on: ${{ matrix.runner }}
-    timeout-minutes: 90
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install build
-      - run: python tools/release.py --out dist
+      - uses: mamba-org/setup-micromamba@v2
+      - run: python -m pip install --requirement requirements-release.txt
+      - run: python tools/release.py --out dist --machine x86_64 aarch64
       # For Windows and macOS, which get no images.
-      - if: matrix.machine == 'x86_64'
-        run: TORCH_CUDA_ARCH_LIST=none python tools/release.py --out dist
+      - run: TORCH_CUDA_ARCH_LIST=none python tools/release.py --out dist
       - uses: actions/upload-artifact@v4
         with:
-          name: dist-${{ matrix.machine }}
-          # The sdists and the pure wheels are taken from one machine.
-          path: ${{ matrix.machine == 'x86_64' && 'dist/*' || 'dist/*aarch64.whl' }}
+          name: dist
+          path: dist/*
           if-no-files-found: error
 
   draft:
-    if: github.ref_type == 'tag'
+    if: github.event_name == 'push'
     needs: build
     runs-on: ubuntu-latest
     permissions:
@@ -49,8 +45,25 @@ jobs:
     steps:
       - uses: actions/download-artifact@v4
         with:
+          name: dist
           path: dist
-          merge-multiple: true
       - run: gh release create "$GITHUB_REF_NAME" dist/* --draft --verify-tag --repo "$GITHUB_REPOSITORY"
         env:
           GH_TOKEN: ${{ github.token }}
+
+  publish:
+    if: inputs.publish && github.ref_type == 'tag'
+    needs: build
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist
+          path: dist
+      - uses: pypa/gh-action-pypi-publish@release/v1
+        with:
+          # A package that has not changed keeps its version.
+          skip-existing: true

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import platform
 import re
+import shutil
 import sys
 import tarfile
 import zipfile
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import manylinux
 import release
 from attn_build import toolchain
 
@@ -24,7 +27,7 @@ def dist(checkout, run, tmp_path_factory):
     """A release built without the submodules. Each package's own tests share its objects through the build cache."""
     out = tmp_path_factory.mktemp("dist")
     archs = "10.0a" if sys.platform == "linux" else "none"
-    run(sys.executable, "tools/release.py", "--out", out, cwd=checkout, TORCH_CUDA_ARCH_LIST=archs)
+    run(sys.executable, "tools/release.py", "--out", out, "--machine=local", cwd=checkout, TORCH_CUDA_ARCH_LIST=archs)
     return out
 
 
@@ -37,15 +40,15 @@ def test_a_release_has_an_sdist_and_a_wheel_of_each_package(dist):
     found = sorted((path.name.partition("-")[0], path.suffix) for path in dist.iterdir())
     assert found == [(name, suffix) for name in (*PURE, *PLUGINS) for suffix in (".gz", ".whl")]
     assert sorted(release.requirements_of(next(dist.glob("attn_kernels*.whl")))) == [
-        "attn-backend-select~=0.1.0; extra == 'all'",
-        "attn-backend-select~=0.1.0; extra == 'backend-select'",
-        "attn-core~=0.1.0",
-        "attn-sm120-fwd~=0.1.0; extra == 'all'",
-        "attn-sm120-fwd~=0.1.0; extra == 'sm120-fwd'",
-        "attn-sparse-mla-v4~=0.1.0; extra == 'all'",
-        "attn-sparse-mla-v4~=0.1.0; extra == 'sparse-mla-v4'",
-        "attn-vsa~=0.1.0; extra == 'all'",
-        "attn-vsa~=0.1.0; extra == 'vsa'",
+        "attn-backend-select~=0.2.0; extra == 'all'",
+        "attn-backend-select~=0.2.0; extra == 'backend-select'",
+        "attn-core~=0.2.0",
+        "attn-sm120-fwd~=0.2.0; extra == 'all'",
+        "attn-sm120-fwd~=0.2.0; extra == 'sm120-fwd'",
+        "attn-sparse-mla-v4~=0.2.0; extra == 'all'",
+        "attn-sparse-mla-v4~=0.2.0; extra == 'sparse-mla-v4'",
+        "attn-vsa~=0.2.0; extra == 'all'",
+        "attn-vsa~=0.2.0; extra == 'vsa'",
     ]
     for package in PLUGINS:
         with tarfile.open(next(dist.glob(f"{package}*.tar.gz"))) as sdist:
@@ -67,6 +70,25 @@ def test_a_wheel_holds_the_listed_image_and_its_notices(dist, package):
         assert b"Apache License" in wheel.read(f"{package}/_images/licenses/tvm-ffi/LICENSE")
         assert any(b"NVIDIA" in wheel.read(name) for name in wheel.namelist() if "/licenses/cuda/" in name)
     assert not re.search(rb"lib(torch|c10|python|cudart\.so|nvrtc)", image)
+
+
+@linux_only
+def test_only_an_image_for_the_old_glibc_gets_its_tag(dist, tmp_path):
+    wheel = Path(shutil.copy(next(dist.glob("attn_vsa*.whl")), tmp_path))
+    if tuple(map(int, platform.libc_ver()[1].split("."))) < (2, 34):
+        pytest.skip("this machine's own compiler may build for the old glibc")
+    with pytest.raises(SystemExit, match=r"needs glibc 2\.3\d; manylinux_2_28_\w+ allows 2\.28"):
+        manylinux.Platform(platform.machine()).certify(wheel)
+
+
+@linux_only
+def test_a_release_refuses_an_image_that_was_altered(dist, tmp_path):
+    (whole,) = dist.glob("attn_vsa*.whl")
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(tmp_path / whole.name, "w") as altered:
+        for name in source.namelist():
+            altered.writestr(name, source.read(name) + b"\0" * name.endswith(".so"))
+    with pytest.raises(SystemExit, match=r"sm_100a\.so in attn_vsa.* was changed after its build"):
+        release.check(tmp_path / whole.name)
 
 
 def test_no_wheel_holds_headers_or_requires_a_compiler(dist):
@@ -107,7 +129,7 @@ def test_the_pipeline_can_be_left_out(checkout, dist, run, venv, tmp_path):
     log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0", ATTN_BUILD_PIPELINE="0")
     assert "deepgemm" not in log
     images = [Path(name).name for name in names_in(next(tmp_path.glob("*.whl"))) if name.endswith(".so")]
-    assert sorted(images) == ["sm_100a.so", "sm_90a.so"]
+    assert sorted(images) == ["sm_100a.so", "sm_80.so", "sm_90a.so"]
     venv.install("--no-index", "--find-links", dist, "attn-sparse-mla-v4")
     whole = venv.run("python", "-c", CHOOSING_PROGRAM)
     venv.install("--no-index", "--no-deps", "--force-reinstall", *tmp_path.glob("*.whl"))

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 from manual_inputs import PAGES
+from packaging.specifiers import SpecifierSet
 
+import manylinux
 import support_table
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -49,7 +51,18 @@ def test_the_release_workflow_lists_the_architectures_of_the_manual():
     workflow = (ROOT / ".github/workflows/release.yml").read_text()
     (listed,) = re.findall(r'TORCH_CUDA_ARCH_LIST: "(.*)"', workflow)
     assert f'TORCH_CUDA_ARCH_LIST="{listed}"' in (ROOT / "docs/internals/releases.md").read_text()
-    assert re.findall(r"machine: (\w+)", workflow) == ["x86_64", "aarch64"]
+    assert f"--machine {' '.join(manylinux.MACHINES)}" in workflow
+
+
+def test_each_package_has_its_changelog_section_and_accepts_this_core():
+    projects = {path.parent.name: path.read_text() for path in ROOT.glob("packages/*/pyproject.toml")}
+    versions = {folder: re.search(r'(?m)^version = "(.*)"', text)[1] for folder, text in projects.items()}
+    for folder, text in projects.items():
+        name = re.search(r'(?m)^name = "(.*)"', text)[1]
+        assert f"\n## {name} {versions[folder]}\n" in (ROOT / "CHANGELOG.md").read_text()
+        if name != "attn-core":
+            accepted = SpecifierSet(re.search(r'"attn-core([^"]+)"', text)[1])
+            assert (versions["attn-core"] in accepted, "99" in accepted) == (True, False)
 
 
 def test_the_workflows_pass_actionlint(run):

@@ -54,8 +54,10 @@ def _command(words: Iterable[object]) -> str:
 
 @functools.cache
 def _digest(nvcc: Path, includes: tuple[Path, ...]) -> str:
-    """Of the compiler and the outside headers. Their paths and times differ in each isolated build."""
+    """Of the compiler, its settings and the outside headers. Their paths and times differ in each isolated build."""
     digest = hashlib.sha256(subprocess.check_output([nvcc, "--version"]))
+    for name in ("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"):
+        digest.update(os.environ.get(name, "").encode())
     for folder in includes:
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
             digest.update(path.read_bytes())

@@ -24,6 +24,7 @@ _DEEP_GEMM_SHA256 = "9e2892daf6a07de3beb07db587509735ec5756284d516aa159252c719af
 _DEEP_GEMM_HEADERS = "deep_gemm/include/deep_gemm"
 # Images run on this version and later ones, so it is also attn-core's lower bound. vLLM and SGLang pin it.
 _FFI_WHEEL = "apache-tvm-ffi==0.1.11"
+LINKED_WHEELS = (_COMPILER_WHEELS[-1], _FFI_WHEEL)
 
 
 def _version_of(nvcc: Path) -> tuple[int, int]:
