@@ -32,8 +32,11 @@ struct QueryParams {
   int heads;
 };
 
+// On 8.9, ptxas spills for the sake of occupancy unless it is told that one CTA will do. 0 tells it nothing.
+constexpr int kLeastCtas = __CUDA_ARCH_LIST__ == 890 ? 1 : 0;
+
 // A CTA takes a token.
-__global__ void __launch_bounds__(kThreads) v4_index_queries(const __grid_constant__ QueryParams p) {
+__global__ void __launch_bounds__(kThreads, kLeastCtas) v4_index_queries(const __grid_constant__ QueryParams p) {
   constexpr int kRowsPerCta = kThreads / kIndexLanes, kAtOnce = 4;
   take_turn();
   const int64_t token = blockIdx.x;
