@@ -11,7 +11,8 @@ BIN := .venv/bin
 PACKAGES := $(if $(PKG),packages/$(PKG),$(wildcard packages/*))
 TESTS := $(addsuffix /tests,$(PACKAGES)) $(if $(PKG),,tests)
 CLANG_FORMAT := .venv/conda/bin/clang-format
-PYTEST_ON_CPUS := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile
+# Many tests start Python on large libraries, which would otherwise be compiled to bytecode each time.
+PYTEST_ON_CPUS := PYTHONDONTWRITEBYTECODE= CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -m "not gpu" -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: check demo docs emulated lint test test-gpu test-env
 

@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 sys.path.insert(0, str(ROOT / "tools" / "build"))
-from attn_build import archs  # noqa: E402
+from attn_build import archs, toolchain  # noqa: E402
 
 _PROGRAMS = ("actionlint", "clang-format=22.1")
 # No compiled part of those libraries is loaded, so the wheels for any Python will do.
@@ -107,6 +107,9 @@ def main() -> None:
         _install_if_changed("test-tools", [*constraints, "--requirement", "requirements-test.txt"], inputs)
         for name in wanted:
             _install_libraries(folders[name])
+        if sys.platform == "linux":  # for tools/cubins.py
+            compilers = toolchain.requirements(folders["sparse-mla-v4"], with_deep_gemm=True)
+            _install_if_changed("toolchain", [*_ONLY_FILES, "--target", str(VENV / "toolchain"), *compilers], [])
         _install_programs()
 
 

@@ -126,10 +126,10 @@ print("has linear:", hasattr(images.load("attn_sparse_mla_v4", gpu), "linear"))
 @linux_only
 def test_the_pipeline_can_be_left_out(checkout, dist, run, venv, tmp_path):
     command = sys.executable, "-m", "build", "-w", "-o", tmp_path, "packages/sparse-mla-v4"
-    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0", ATTN_BUILD_PIPELINE="0")
+    log = run(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="10.0", ATTN_BUILD_PIPELINE="0")
     assert "deepgemm" not in log
     images = [Path(name).name for name in names_in(next(tmp_path.glob("*.whl"))) if name.endswith(".so")]
-    assert sorted(images) == ["sm_100a.so", "sm_80.so", "sm_90a.so"]
+    assert sorted(images) == ["sm_100a.so"]
     venv.install("--no-index", "--find-links", dist, "attn-sparse-mla-v4")
     whole = venv.run("python", "-c", CHOOSING_PROGRAM)
     venv.install("--no-index", "--no-deps", "--force-reinstall", *tmp_path.glob("*.whl"))

@@ -52,3 +52,12 @@ def built_image(project, folder, arch, **settings):
     usage, functions = _disassembled(image)
     assert {f"{each}.so" for each in re.findall(r"arch = (\w+)", usage)} == {image.name}
     return usage, functions
+
+
+def device_code(project, folder, arch, *only):
+    """The same without the host's code, which is far quicker."""
+    tool = Path(__file__).parents[2] / "tools" / "cubins.py"
+    command = [sys.executable, tool, project, arch, folder, *(("--only", *only) if only else ())]
+    subprocess.run(command, env=_ENVIRONMENT, check=True)
+    usages, functions = zip(*map(_disassembled, sorted(folder.glob("*.cubin"))), strict=True)
+    return "".join(usages), [code for of_file in functions for code in of_file]

@@ -144,6 +144,11 @@ def plugins_page():
     yield is_scaled and is_close(x.forward(AttentionArgs(q, k, v, 0.125))[0], attention(q, k, v, backend="reference"))
 
 
+def training_page():
+    x = yield {}
+    yield all(each.grad.isfinite().all() and each.grad.any() for each in (x.q, x.rows, x.index_q, x.weights))
+
+
 def readme_page():
     x = yield {}
     yield x.out.isfinite().all()

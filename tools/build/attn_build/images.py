@@ -71,6 +71,10 @@ def _outside(toolchain: Toolchain) -> dict[str, str]:
     return {"NVCC": str(toolchain.nvcc), **includes, **libraries}
 
 
+def _made(source: Path, suffix: str) -> str:
+    return f"objects/{source.with_suffix(suffix)}"
+
+
 def _ninja_file(sources: Sequence[Path], arch: Arch, toolchain: Toolchain) -> str:
     nvcc, includes, libraries = (
         " ".join(f'"$$ATTN_{name}"' for name in _outside(toolchain) if name.startswith(kind))
@@ -79,23 +83,26 @@ def _ninja_file(sources: Sequence[Path], arch: Arch, toolchain: Toolchain) -> st
     tools = f"-DATTN_TOOLS={_digest(toolchain.nvcc, tuple(toolchain.includes))}"
     compiler = f"{nvcc} {_command([*_FLAGS, tools, *arch.gencode])} -Icsrc -Iinclude -Ithird_party {includes}"
     linker = f"{nvcc} -shared {_command(arch.gencode)} $in {libraries} -ltvm_ffi --cudart=static -Xlinker=-s"
-    objects = [f"objects/{source.with_suffix('.o')}" for source in sources]
     lines = [
         "rule compile",
-        f"  command = {compiler} -MD -MF $out.d -c $in -o $out && {_KEEP_OWN_HEADERS} $out.d",
+        f"  command = {compiler} -MD -MF $out.d $phase $in -o $out && {_KEEP_OWN_HEADERS} $out.d",
         f"  description = sm_{arch.name} $in",
         "  depfile = $out.d",
         "  deps = gcc",
         "rule link",
         f"  command = {linker} -o $out",
         f"  description = sm_{arch.name} link",
-        *(f"build {target}: compile {source}" for target, source in zip(objects, sources, strict=True)),
-        f"build image.so: link {' '.join(objects)}",
+        *(f"build {_made(source, '.o')}: compile {source}\n  phase = -c" for source in sources),
+        *(f"build {_made(source, '.cubin')}: compile {source}\n  phase = -cubin" for source in sources),
+        f"build image.so: link {' '.join(_made(source, '.o') for source in sources)}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def _build_image(project: Path, folders: Sequence[str], arch: Arch, toolchain: Toolchain, work: Path) -> None:
+def _build(
+    project: Path, folders: Sequence[str], arch: Arch, toolchain: Toolchain, work: Path, *, device_only: bool = False
+) -> list[Path]:
+    """The image, or else a cubin of each source."""
     _mirror(project / "csrc", work / "csrc")
     _mirror(_SHARED / "include", work / "include")
     if toolchain.deep_gemm:  # alone, since its wheel has a CUTLASS of its own beside it
@@ -104,11 +111,23 @@ def _build_image(project: Path, folders: Sequence[str], arch: Arch, toolchain: T
     (work / "build.ninja").write_text(_ninja_file(sources, arch, toolchain))
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     settings = {**os.environ, **{f"ATTN_{name}": value for name, value in _outside(toolchain).items()}}
-    if subprocess.run([shutil.which("ninja") or "ninja", "-j", jobs], cwd=work, env=settings, check=False).returncode:
+    targets = [_made(source, ".cubin") for source in sources] if device_only else ["image.so"]
+    command = [shutil.which("ninja") or "ninja", "-j", jobs, *targets]
+    if subprocess.run(command, cwd=work, env=settings, check=False).returncode:
         raise ValueError(
             f"the image for sm_{arch.name} failed to compile; see the messages above. "
             "TORCH_CUDA_ARCH_LIST=none builds without images."
         )
+    return [work / target for target in targets]
+
+
+def write_cubins(
+    project: Path, package: str, folders: Sequence[str], arch: Arch, toolchain: Toolchain, destination: Path
+) -> None:
+    """An image's machine code. Without the host's code, that takes about half of the time."""
+    with _locked(work := cache_dir() / package / f"sm_{arch.name}"):
+        for cubin in _build(project, folders, arch, toolchain, work, device_only=True):
+            shutil.copy(cubin, destination / "-".join(cubin.relative_to(work / "objects" / "csrc").parts))
 
 
 def write_images(
@@ -132,8 +151,8 @@ def write_images(
     for arch, folders in plan.items():
         work, image = cache_dir() / package / f"sm_{arch.name}", destination / f"sm_{arch.name}.so"
         with _locked(work):
-            _build_image(project, folders, arch, toolchain, work)
-            shutil.copy(work / "image.so", image)
+            (built,) = _build(project, folders, arch, toolchain, work)
+            shutil.copy(built, image)
         digest = hashlib.sha256(image.read_bytes()).hexdigest()
         entries.append({"target": image.stem, "ptx": arch.ptx, "file": image.name, "sha256": digest})
 

@@ -10,7 +10,7 @@ from attn_core._dispatch.gpus import capability_of
     [
         (["explain", "--gpu", "fast"], "error: gpu is 'fast'; it takes an architecture such as sm90"),
         (["explain", "--op", "sum"], "error: op is 'sum'; it takes attention, block_sparse_attention"),
-        (["explain", "--op", "sparse_mla", "--training"], "error: op is 'sparse_mla', which has no gradients"),
+        (["explain", "--op", "sparse_mla_backward", "--training"], "error: op is 'sparse_mla_backward', which has no"),
         (["explain", "--dtype", "int8"], "error: dtype is 'int8'"),
         (["verify", "nobody"], "error: backend is 'nobody'"),
         (["bench", "nothing"], "error: suite is 'nothing'"),

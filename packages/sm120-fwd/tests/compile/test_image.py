@@ -12,7 +12,8 @@ pytest.importorskip("triton")
 
 
 def test_the_image(tmp_path):
-    usage, functions = built_image(Path(__file__).parents[2], tmp_path, "12.0")
+    """It is built as on a machine without a CUDA toolkit."""
+    usage, functions = built_image(Path(__file__).parents[2], tmp_path, "12.0", CUDA_HOME="wheels")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     kernels = [code for code in functions if "attention_forward" in code.partition("\n")[0]]
     assert len(kernels) == 2 * len(TILINGS)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiled import built_image, compile_triton, has_a_twin
+from compiled import built_image, compile_triton, device_code, has_a_twin
 
 from attn_sparse_mla_v4._plugin import TRITON
 
@@ -58,7 +58,7 @@ def test_the_blackwell_image(tmp_path):
 
 
 def test_the_hopper_image(tmp_path):
-    usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
+    usage, functions = device_code(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     assert sum("index_logits" in code and code.count("WARPGROUP.DEPBAR") == 1 for code in functions) == 12
     gemms = [code for code in functions if re.search("v4_(linear|root)", code.partition("\n")[0])]
@@ -89,8 +89,7 @@ NEWER_THAN = {
 
 @pytest.mark.parametrize("arch", NEWER_THAN)
 def test_the_images_for_warp_mmas(arch, tmp_path):
-    """8.0 is also built as on a machine without a CUDA toolkit."""
-    usage, functions = built_image(HERE.parent, tmp_path, arch, **({"CUDA_HOME": "wheels"} if arch == "8.0" else {}))
+    usage, functions = device_code(HERE.parent, tmp_path, arch)
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     assert not re.search(NEWER_THAN[arch], "".join(functions))
     for name, count, mma in [
@@ -105,7 +104,7 @@ def test_the_images_for_warp_mmas(arch, tmp_path):
 
 
 @pytest.mark.parametrize("arch", ["8.6", "12.1"])
-def test_the_attention_kernel_of_their_twins(arch, tmp_path):
-    usage, functions = built_image(HERE.parent, tmp_path, arch, ATTN_BUILD_PIPELINE="0")
+def test_the_mma_kernels_of_their_twins(arch, tmp_path):
+    usage, functions = device_code(HERE.parent, tmp_path, arch, "csrc/sparse_mla/sm80", "csrc/index_logits/sm80")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     assert not re.search(NEWER_THAN["8.0" if arch == "8.6" else "12.0"], "".join(functions))

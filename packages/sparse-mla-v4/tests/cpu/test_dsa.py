@@ -117,7 +117,7 @@ def test_under_autocast_it_is_as_close_as_the_stock_model(pair):
 
 @torch.no_grad()
 def test_no_tensor_grows_with_the_square_of_the_length(pair, monkeypatch):
-    monkeypatch.setattr(select_entries, "_MAX_WORKSPACE", 2**20)
+    monkeypatch.setattr(select_entries, "MAX_WORKSPACE", 2**20)
 
     def largest(model, tokens):
         sizes = []

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiled import built_image, compile_triton, has_a_twin, shared_memory_limit
+from compiled import built_image, compile_triton, device_code, has_a_twin, shared_memory_limit
 
 from attn_vsa._plugin import TRITON
 
@@ -63,7 +63,7 @@ def test_the_blackwell_image(tmp_path):
 
 
 def test_the_hopper_image(tmp_path):
-    usage, functions = built_image(HERE.parent, tmp_path, "9.0a")
+    usage, functions = device_code(HERE.parent, tmp_path, "9.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     # The waits of one step, times the tile shapes. ptxas waits after every MMA when it runs out of registers.
     backwards = {"backward.*Li64E": 3 * 3 + 2, "backward.*Li128E": 3 * 3 + 4}
