@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +60,8 @@ class Platform:
                 raise SystemExit("error: micromamba is not on the path; install it, or pass --machine local")
             packages = f"gxx_impl_{name}=14", f"sysroot_{name}={GLIBC}"
             _run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--channel", "conda-forge", *packages)
+        for specs in prefix.glob("lib/gcc/*/*/specs"):  # with them, an image would look for libraries in this folder
+            specs.unlink()
         return compiler
 
     def _foreign_libraries(self) -> list[str]:
@@ -82,6 +85,9 @@ class Platform:
 
     def certify(self, wheel: Path) -> None:
         """Gives a wheel this platform's tag, unless auditwheel finds that an image needs more than that allows."""
+        with zipfile.ZipFile(wheel) as archive:
+            if any(bytes(self.folder / "compiler" / "lib") + b"\0" in archive.read(x) for x in archive.namelist()):
+                raise SystemExit(f"error: {wheel.name} looks for libraries in {self.folder}; delete that folder")
         wheel = _retagged(wheel, f"linux_{self.machine}")
         with tempfile.TemporaryDirectory() as folder:
             # Patching an image would break its checksum. The tags of another machine cannot be asked for by name.
