@@ -34,13 +34,6 @@ def _slots(indices: Tensor, is_valid: Tensor) -> Tensor:
     return pad(indices.where(is_valid, -1), (0, -width % _TILE if width else _TILE), value=-1)[:, None].contiguous()
 
 
-def _listed(cache: Tensor, indices: Tensor, lengths: Tensor | None) -> Tensor:
-    is_valid = (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
-    if lengths is not None:
-        is_valid &= torch.arange(indices.shape[1], device=indices.device) < lengths.reshape(-1, 1)
-    return _slots(indices, is_valid)
-
-
 def _can_decode(call: SparseMlaArgs) -> bool:
     """Its FP8 kernel gives no largest logits, has a second pool only for V4's rows, and steps through pages by rows."""
     stores = [pool.cache for pool in call.pools()]
@@ -55,7 +48,7 @@ def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
     (cache, *_), *others = pools = call.pools()
     if _can_decode(call):
         (cache, indices), (extra, extra_indices), *_ = (
-            *((x[0][:, :, None], _listed(*x[:3])) for x in pools),
+            *((x.cache[:, :, None], _slots(x.indices, x.is_counted())) for x in pools),
             (None, None),
         )
         out, lse = _decode(
@@ -74,9 +67,8 @@ def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
         )
         return out[:, 0], lse[..., 0]
     if not others and cache.dtype == q.dtype and cache.is_contiguous() and cache.numel():
-        out, top, lse = _prefill(
-            q, cache.flatten(0, 1)[:, None], _listed(*pools[0][:3]), call.scale, caches.VALUE_DIM, sink
-        )
+        slots = _slots(pools[0].indices, pools[0].is_counted())
+        out, top, lse = _prefill(q, cache.flatten(0, 1)[:, None], slots, call.scale, caches.VALUE_DIM, sink)
         return out, lse, top
 
     # Any other cache is gathered, for a run of queries at a time.

@@ -17,6 +17,13 @@ class Pool(NamedTuple):
     lengths: Tensor | None
     layout: str
 
+    def is_counted(self) -> Tensor:
+        """[T, M]: which indices are in range, and within their query's length."""
+        counts = (self.indices >= 0) & (self.indices < self.cache.shape[0] * self.cache.shape[1])
+        if self.lengths is not None:
+            counts &= torch.arange(self.indices.shape[1], device=self.indices.device) < self.lengths.reshape(-1, 1)
+        return counts
+
 
 class SparseMlaArgs(NamedTuple):
     """A checked call of `sparse_mla`, with one row for each query. Later releases may add fields, so read them by name.

@@ -14,11 +14,8 @@ from attn_core.plugin import aligned
 def _joined(pools: Sequence[Pool]) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, indices and lengths of one pool that stands for these. It has at least one row and one index."""
     rows, lists, first = [pool.cache.flatten(0, 1) for pool in pools], [], 0
-    for (_, indices, lengths, _), its_rows in zip(pools, rows, strict=True):
-        counts = (indices >= 0) & (indices < len(its_rows))
-        if lengths is not None:
-            counts &= torch.arange(indices.shape[1], device=indices.device) < lengths.reshape(-1, 1)
-        lists.append((indices + first).where(counts, -1))
+    for pool, its_rows in zip(pools, rows, strict=True):
+        lists.append((pool.indices + first).where(pool.is_counted(), -1))
         first += len(its_rows)
     if not first:
         rows.append(rows[0].new_zeros(1, rows[0].shape[1]))
