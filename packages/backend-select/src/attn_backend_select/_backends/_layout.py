@@ -9,6 +9,7 @@ from torch import Tensor
 from attn_core.plugin import aligned, custom_op
 
 MOST_ELEMENTS = 2**31 - 2**24  # with room for the libraries' own padding
+UNSEEN = 1e30  # an lse that makes every weight 0
 Results = tuple[Tensor, Tensor | None]
 
 

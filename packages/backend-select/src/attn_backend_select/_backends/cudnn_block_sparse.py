@@ -19,8 +19,6 @@ from attn_backend_select._backends._block_lists import (
 from attn_core import BlockSparseArgs
 from attn_core.plugin import custom_op
 
-_UNSEEN = 1e30  # an lse that makes every weight 0
-
 
 def _by_query(x: Tensor, args: BlockSparseArgs) -> Tensor:
     return blocked(x, x.shape[2], args.indices.shape[2] * args.block_size)
@@ -46,7 +44,7 @@ def _backward(args: BlockSparseArgs, grad_out: Tensor, out: Tensor, lse: Tensor)
 
     def gradients(repeat: int) -> list[Tensor]:
         own = lists_of(args._replace(indices=listed.where(repeats == repeat, -1)))
-        own_lse = _by_query(lse.masked_fill(own.is_empty, _UNSEEN)[..., None], args)[..., 0]
+        own_lse = _by_query(lse.masked_fill(own.is_empty, _layout.UNSEEN)[..., None], args)[..., 0]
         found = api.block_sparse_attention_backward(*tensors, own_lse, **_pattern(args, own))
         return [found[f"d{name}_tensor"] for name in "qkv"]
 

@@ -10,7 +10,6 @@ from attn_core import SparseMlaBackwardArgs
 from attn_core.plugin import custom_op
 
 _TILE = 64  # of heads and of indices
-_UNSEEN = 1e30  # an lse that makes every weight 0
 
 
 def _gradients(call: SparseMlaBackwardArgs, queries: slice, denominators: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,16 +19,16 @@ def _gradients(call: SparseMlaBackwardArgs, queries: slice, denominators: Tensor
         pad(x[queries], (0, 0, 0, -heads % _TILE)) if heads % _TILE else x[queries]
         for x in (call.q, call.out, call.grad_out)
     )
-    lse = pad(denominators[queries], (0, -heads % _TILE), value=_UNSEEN)
+    lse = pad(denominators[queries], (0, -heads % _TILE), value=_layout.UNSEEN)
     indices = pad(call.indices[queries], (0, -call.indices.shape[1] % _TILE), value=-1)
-    sink = lse.new_full((q.shape[1],), -_UNSEEN)
+    sink = lse.new_full((q.shape[1],), -_layout.UNSEEN)
     found = DSA.sparse_attention_backward_wrapper(q, call.rows, out, grad_out, lse, sink, indices, call.scale)
     return found["dq"][:, :heads], found["dkv"]
 
 
 @custom_op("attn_backend_select::cudnn_sparse_mla_backward")
 def backward(call: SparseMlaBackwardArgs) -> None:
-    denominators = call.denominators().clamp(max=_UNSEEN)
+    denominators = call.denominators().clamp(max=_layout.UNSEEN)
     step = _layout.MOST_ELEMENTS // ((call.q.shape[1] + _TILE) * call.q.shape[2])
     grad_rows = torch.zeros_like(call.rows, dtype=torch.float32)
     for queries in (slice(start, start + step) for start in range(0, len(call.q), step)):

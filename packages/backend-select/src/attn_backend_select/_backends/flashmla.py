@@ -28,10 +28,10 @@ def lacks_kernels(_call: Call) -> Iterator[str]:
         yield "is the release of 2026-09-30 or a later one, without Hopper kernels or the caches of V3.2 and V4.0"
 
 
-def _slots(indices: Tensor, is_valid: Tensor) -> Tensor:
-    """[T, 1, whole tiles], with -1 for all that does not count."""
+def _slots(indices: Tensor) -> Tensor:
+    """[T, 1, whole tiles]."""
     width = indices.shape[1]
-    return pad(indices.where(is_valid, -1), (0, -width % _TILE if width else _TILE), value=-1)[:, None].contiguous()
+    return pad(indices, (0, -width % _TILE if width else _TILE), value=-1)[:, None].contiguous()
 
 
 def _can_decode(call: SparseMlaArgs) -> bool:
@@ -48,7 +48,7 @@ def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
     (cache, *_), *others = pools = call.pools()
     if _can_decode(call):
         (cache, indices), (extra, extra_indices), *_ = (
-            *((x.cache[:, :, None], _slots(x.indices, x.is_counted())) for x in pools),
+            *((x.cache[:, :, None], _slots(x.counted())) for x in pools),
             (None, None),
         )
         out, lse = _decode(
@@ -67,7 +67,7 @@ def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
         )
         return out[:, 0], lse[..., 0]
     if not others and cache.dtype == q.dtype and cache.is_contiguous() and cache.numel():
-        slots = _slots(pools[0].indices, pools[0].is_counted())
+        slots = _slots(pools[0].counted())
         out, top, lse = _prefill(q, cache.flatten(0, 1)[:, None], slots, call.scale, caches.VALUE_DIM, sink)
         return out, lse, top
 
@@ -76,9 +76,8 @@ def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
     for rows in (slice(start, start + step) for start in range(0, len(q), step)):
         keys, is_valid = call.selected(rows, q[rows])
         places = torch.arange(is_valid.numel(), dtype=torch.int32, device=q.device).view_as(is_valid)
-        parts.append(
-            _prefill(q[rows], keys.flatten(0, 1)[:, None], _slots(places, is_valid), call.scale, caches.VALUE_DIM, sink)
-        )
+        slots = _slots(places.where(is_valid, -1))
+        parts.append(_prefill(q[rows], keys.flatten(0, 1)[:, None], slots, call.scale, caches.VALUE_DIM, sink))
     out, top, lse = (torch.cat(each) for each in zip(*parts, strict=True))
     return out, lse, top
 

@@ -17,12 +17,13 @@ class Pool(NamedTuple):
     lengths: Tensor | None
     layout: str
 
-    def is_counted(self) -> Tensor:
-        """[T, M]: which indices are in range, and within their query's length."""
-        counts = (self.indices >= 0) & (self.indices < self.cache.shape[0] * self.cache.shape[1])
+    def counted(self, queries: slice = slice(None)) -> Tensor:
+        """Their indices, with -1 for each that is out of range or beyond its query's length."""
+        indices = self.indices[queries]
+        counts = indices < self.cache.shape[0] * self.cache.shape[1]
         if self.lengths is not None:
-            counts &= torch.arange(self.indices.shape[1], device=self.indices.device) < self.lengths.reshape(-1, 1)
-        return counts
+            counts &= torch.arange(indices.shape[1], device=indices.device) < self.lengths.flatten()[queries, None]
+        return indices.where(counts, -1).clamp_(min=-1)
 
 
 class SparseMlaArgs(NamedTuple):
@@ -101,16 +102,12 @@ class SparseMlaArgs(NamedTuple):
     def selected(self, rows: slice, q: Tensor) -> tuple[Tensor, Tensor]:
         """The rows [T, M, D] of all pools and which of them count. The others, and one spare, are zeros."""
         keys, valid = [q.new_zeros(len(q), 1, q.shape[2])], [q.new_zeros(len(q), 1, dtype=torch.bool)]
-        for cache, indices, lengths, layout in self.pools():
-            if not cache.numel():
-                continue
-            slots = indices[rows].long()
-            counts = (slots >= 0) & (slots < cache.shape[0] * cache.shape[1])
-            if lengths is not None:
-                counts &= torch.arange(slots.shape[1], device=q.device) < lengths.flatten()[rows, None]
-            read = caches.LAYOUTS[layout].read if layout else caches.gather
-            keys.append(read(cache, slots.where(counts, -1)).to(q.dtype))
-            valid.append(counts)
+        for pool in self.pools():
+            if pool.cache.numel():
+                slots = pool.counted(rows).long()
+                read = caches.LAYOUTS[pool.layout].read if pool.layout else caches.gather
+                keys.append(read(pool.cache, slots).to(q.dtype))
+                valid.append(slots >= 0)
         return torch.cat(keys, dim=1), torch.cat(valid, dim=1)
 
     def raise_output_flags(self) -> None:

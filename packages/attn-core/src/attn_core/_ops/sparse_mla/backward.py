@@ -15,15 +15,16 @@ def _joined(pools: Sequence[Pool]) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, indices and lengths of one pool that stands for these. It has at least one row and one index."""
     rows, lists, first = [pool.cache.flatten(0, 1) for pool in pools], [], 0
     for pool, its_rows in zip(pools, rows, strict=True):
-        lists.append((pool.indices + first).where(pool.is_counted(), -1))
+        own = pool.counted()
+        lists.append((own + first).where(own >= 0, -1) if first else own)
         first += len(its_rows)
     if not first:
         rows.append(rows[0].new_zeros(1, rows[0].shape[1]))
     if not any(each.shape[1] for each in lists):
         lists.append(lists[0].new_full((len(lists[0]), 1), -1))
-    indices = torch.cat(lists, dim=1).contiguous()
+    indices = (torch.cat(lists, dim=1) if lists[1:] else lists[0]).contiguous()
     ends = torch.arange(1, indices.shape[1] + 1, dtype=torch.int32, device=indices.device) * (indices >= 0)
-    return torch.cat(rows), indices, ends.amax(1)
+    return torch.cat(rows) if rows[1:] else rows[0], indices, ends.amax(1)
 
 
 def gradients(
@@ -42,7 +43,7 @@ def gradients(
     grad_out = grad_out.contiguous() if torch.compiler.is_compiling() else aligned(grad_out)
     grad_q, grad_rows, grad_sink = (
         q.new_empty(q.shape),
-        torch.empty_like(rows),
+        rows.new_empty(rows.shape),
         None if sink is None else torch.empty_like(sink),
     )
     call = SparseMlaBackwardArgs(
