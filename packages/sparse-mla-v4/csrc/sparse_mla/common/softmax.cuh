@@ -19,6 +19,12 @@ struct Squares {
   }
 };
 
+// The norm is not applied to Q, but to the scale of its scores. The floor keeps an all-zero head finite when eps is 0.
+__device__ inline float norm_factor(float own_squares, int channels, const Params& p) {
+  const float sum = quad_sum(own_squares), mean = p.q_norm ? fmaf(sum, 1.0f / channels, p.q_eps) : 1;
+  return rsqrtf(fmaxf(mean, cuda::std::numeric_limits<float>::min()));
+}
+
 // Rotates the A operand of one step of the rotary channels.
 __device__ inline void rotate_operand(uint32_t* words, const float* cos_sin, int step) {
 #pragma unroll
@@ -44,14 +50,9 @@ class OnlineSoftmax {
 
   __device__ void reset(float scale_log2) { heads_[0] = heads_[1] = {{kNoOffset, 0}, scale_log2, -kInfinity}; }
 
-  // The norm is not applied to Q, but to the scale of its scores.
   __device__ void normalise(const Squares& squares, int channels, const Params& p) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      // The floor keeps the scores of an all-zero head finite when eps is 0.
-      const float sum = quad_sum(squares.of_head[half]), mean = p.q_norm ? fmaf(sum, 1.0f / channels, p.q_eps) : 1;
-      heads_[half].scale *= rsqrtf(fmaxf(mean, cuda::std::numeric_limits<float>::min()));
-    }
+    for (int half = 0; half < 2; ++half) heads_[half].scale *= norm_factor(squares.of_head[half], channels, p);
   }
 
   // Sets x to the logits less their offsets, and returns the factors for the sums so far.

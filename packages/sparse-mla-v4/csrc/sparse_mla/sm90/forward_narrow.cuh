@@ -36,7 +36,7 @@ class Narrow {
       for (bool is_first = true, is_last = false; !is_last; is_first = false) {
         Stage& stage = wait_stage();
         const TileInfo info = ring_.infos[next_.index()];
-        typename Team<kDim, 4>::Weights weights;
+        typename Team<kDim>::Weights weights;
         team_.score(stage, stage[8]);
         sync<NamedBarrier::kScore>();
         team_.weigh(stage[8], info.valid, is_first, weights);
@@ -46,7 +46,8 @@ class Narrow {
       }
 
       // Epilogue. A waiting kernel is told once all four warps have stored.
-      team_.store(item, item.first_head, sinks, ring_.rotations(turn));
+      team_.finish(item, item.first_head, sinks);
+      team_.store(item, item.first_head, ring_.rotations(turn));
       if (p_.signals.o_ready) {
         sync<NamedBarrier::kScore>();
         if (threadIdx.x == 0) announce(p_, item);
@@ -68,7 +69,7 @@ class Narrow {
   __device__ void take_query(Stage& stage, const Rotations& rotations) {
 #pragma unroll
     for (int i = 0; i < 2 * kPanels; ++i)
-      stage[i / 2].load(operand_row(), operand_chunk(2 * team_.side() + i % 2), team_.q + 4 * i);
+      stage[i / 2].load(operand_row(), operand_chunk(2 * team_.q.side() + i % 2), team_.q.words + 4 * i);
     team_.start_softmax();
     if (!uniform(rotations.has_q)) return;
 
@@ -85,7 +86,7 @@ class Narrow {
   const Params& p_;
   NarrowRing<kDim>& ring_;
   Cursor<NarrowRing<kDim>::kStages> next_;
-  Team<kDim, 4> team_;
+  Team<kDim> team_;
 };
 
 template <int kDim>

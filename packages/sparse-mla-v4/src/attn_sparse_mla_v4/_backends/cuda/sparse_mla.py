@@ -6,8 +6,8 @@ from attn_core import SparseMlaArgs
 from attn_core.plugin import custom_op, load_image
 from attn_sparse_mla_v4._backends.schedule import Tiling, schedule
 
-# One team of four warps, two of them, and four teams of two warps.
-SM80_TILINGS = Tiling(16, 32, 1.1), Tiling(32, 32, 1.3), Tiling(64, 32, 2.1)
+# One team of four warps, two of them, and two wide ones.
+SM80_TILINGS = Tiling(16, 32, 1.9), Tiling(32, 32, 2.0), Tiling(64, 32, 2.2)
 # The narrow kernel, and the wide one.
 SM90_TILINGS = Tiling(16, 32, 0.85, resident=2), Tiling(32, 32, 1.03), Tiling(64, 32, 1.03)
 # One CTA, and a pair. The times are modelled.
