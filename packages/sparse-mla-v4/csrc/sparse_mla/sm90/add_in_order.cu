@@ -5,28 +5,38 @@
 namespace attn::mla {
 namespace {
 
-constexpr int kThreads = 96, kBatch = 8;
+constexpr int kBatch = 8;
 
 struct OrderParams {
   const uint4* terms;
   const int64_t *order, *starts;
   float4* sums;
-  int chunks;  // of eight channels, in a row
+  cutlass::FastDivmod groups;
 };
 
-__global__ void __launch_bounds__(kThreads, 8) sparse_mla_add_in_order(const __grid_constant__ OrderParams p) {
-  const int64_t start = p.starts[blockIdx.x], end = p.starts[blockIdx.x + 1];
-  if (start == end || threadIdx.x >= p.chunks) return;
-  float4* sums = p.sums + 2 * (int64_t{blockIdx.x} * p.chunks + threadIdx.x);
+template <int kChunks>
+__global__ void __launch_bounds__((kChunks + 31) / 32 * 32, 10)
+    sparse_mla_add_in_order(const __grid_constant__ OrderParams p) {
+  const int64_t start = p.starts[blockIdx.x];
+  const int count = (p.starts[blockIdx.x + 1] - start) * p.groups.divisor, chunk = min(int(threadIdx.x), kChunks - 1);
+  if (count == 0) return;
+  const auto term_at = [&](int number) {
+    int place, group;
+    p.groups(place, group, number);
+    return number < count ? int(p.order[start + place]) * p.groups.divisor + group : -1;
+  };
+  float4* sums = p.sums + 2 * (int64_t{blockIdx.x} * kChunks + chunk);
   float4 totals[2] = {sums[0], sums[1]};
 
-  // The time goes into waiting for loads, so a batch is under way at once.
-  for (int64_t first = start; first < end; first += kBatch) {
+  // The time goes into waiting for loads. So a batch is under way at once, and lanes look up the next batch meanwhile.
+  for (int first = 0, own = term_at(lane_id() % kBatch); first < count; first += kBatch) {
     uint4 batch[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      batch[i] = first + i < end ? __ldcs(p.terms + p.order[first + i] * p.chunks + threadIdx.x) : uint4{};
+      const int term = __shfl_sync(kWholeWarp, own, i);
+      batch[i] = term >= 0 ? __ldcs(p.terms + int64_t{term} * kChunks + chunk) : uint4{};
     }
+    own = term_at(first + kBatch + lane_id() % kBatch);
 #pragma unroll
     for (int i = 0; i < 2 * kBatch; ++i) {
       const float2 a = unpack<Bf16>(i % 2 ? batch[i / 2].z : batch[i / 2].x),
@@ -35,14 +45,18 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_add_in_order(const __g
       total = {total.x + a.x, total.y + a.y, total.z + b.x, total.w + b.y};
     }
   }
-  sums[0] = totals[0], sums[1] = totals[1];
+  if (threadIdx.x < kChunks) sums[0] = totals[0], sums[1] = totals[1];
 }
 
-// Row n of `sums` gets the rows of `terms` that `order` lists from starts[n] to starts[n + 1].
+// `terms` are [places, groups, D]. Row n of `sums` gets those whose places `order` lists from starts[n] to starts[n + 1].
 void add_in_order(Tensor terms, Tensor order, Tensor starts, Tensor sums) {
   const OrderParams params{data<uint4>(terms), data<int64_t>(order), data<int64_t>(starts), data<float4>(sums),
-                           int(sums.size(1) / 8)};
-  launch<sparse_mla_add_in_order, kThreads, 0>(Target(terms), sums.size(0), params);
+                           int(terms.size(1))};
+  if (sums.size(1) == kValueDim) {
+    launch<sparse_mla_add_in_order<64>, 64, 0>(Target(terms), sums.size(0), params);
+  } else {
+    launch<sparse_mla_add_in_order<72>, 96, 0>(Target(terms), sums.size(0), params);
+  }
 }
 
 }  // namespace

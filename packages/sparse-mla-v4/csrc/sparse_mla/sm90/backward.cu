@@ -1,154 +1,242 @@
 // The backward of sparse MLA, SM90. A persistent CTA takes items of one query and up to 64 heads, 64 rows at a time.
 //
-// Q, dO and one tile of rows fill shared memory, and dQ most of the registers. For each tile:
+//   Key warpgroup                                  Two query warpgroups
+//                                                  Copy the rows K, and for a new item Q and dO
+//   (S^T, dP^T) = K (Q, dO)^T, in one product      For a new item, sum O dO
+//   P^T and dS^T, which stay in registers
+//   dK = dS^T Q + P^T dO, a panel at a time,       dQ += dS K, half of the channels each
+//   each leaving while the next is multiplied      Copy the next rows
 //
-//   First warpgroup             Second warpgroup
-//   S = Q K^T, P                dP = dO K^T, and then dS from the rounded P
-//   dQ += dS K, for 256 channels each; then the next tile may arrive
-//   dK = dS^T Q + P^T dO, a panel at a time, each of which leaves while the next is multiplied
-//
-// dK is added to its row by atomics, or else stored as a term that `add_in_order` adds later.
+// dK is added to its row by atomics, whose rate bounds the kernel, or else stored as a term for `add_in_order`.
 #include <cuda/ptx>
+#include <cutlass/arch/reg_reconfig.h>
 #include <numbers>
 
 #include "attn/common/accumulator_rows.cuh"
+#include "attn/common/online_softmax.cuh"
 #include "attn/sm80/async_copy.cuh"
+#include "backward_senders.cuh"
 #include "common/chain.cuh"
-#include "sparse_mla/common/stage.cuh"
 
 namespace attn::mla {
 namespace {
 
 using wgmma::Major;
-constexpr int kThreads = 256, kTile = 64;
 
-struct BackwardParams {
-  ByHead<const Bf16> q, out, grad_out;
-  ByHead<Bf16> grad_q;
-  const Bf16* rows;
-  int64_t row_stride;
-  const int *indices, *lengths;
-  const float* denominators;  // [T, H]
-  float *deltas, *sums;       // [T, H] and [N, D]
-  Bf16* terms;                // [items, width, D], in place of the sums
-  float scale;
-  int heads, width, items;
-  cutlass::FastDivmod head_groups;
-
-  __device__ Item item(int number) const {
-    int row, group;
-    head_groups(row, group, number);
-    return {row, group * kGroupHeads, min((group + 1) * kGroupHeads, heads)};
-  }
-};
-
-template <int kDim>
-struct BackwardMemory {
-  Panel<kTile> q[kDim / 64], keys[kDim / 64], grad_out[kValueDim / 64], weights, grad_scores;
-  int slots[2][kTile];  // of this tile and the next, in turns
-  float denominators[kGroupHeads], deltas[kGroupHeads];
-};
-
-template <int kDim>
-class Backward {
+template <int kDim, class Sender>
+class KeySide {
   static constexpr int kPanels = kDim / 64;
-  static constexpr bool kHasRotary = kDim > kValueDim;
-  using Sums = float[kTile / 2];
+  // Panels that leave only during the next tile's scores, so that the memory has work then. Registers limit them.
+  static constexpr int kHeld = kDim == kValueDim ? 2 : 1;
 
  public:
-  __device__ Backward(const BackwardParams& params, BackwardMemory<kDim>& shared)
-      : p_(params), shared_(shared), side_(uniform(threadIdx.x / 128)) {}
+  __device__ KeySide(const BackwardParams& params, BackwardMemory<kDim>& shared) : p_(params), shared_(shared) {}
 
   __device__ void run() {
-    if (threadIdx.x < kTile) shared_.slots[0][threadIdx.x] = slot_of(blockIdx.x, 0);
-    __syncthreads();
-    copy_keys(0);
-    for (uint32_t number = blockIdx.x, turn = 0; number < p_.items; number += gridDim.x) {
-      // Prologue.
-      const int length = uniform(p_.lengths[p_.item(number).row]);
-      take_heads(p_.item(number));
-      if (number + gridDim.x < p_.items) prefetch_heads(p_.item(number + gridDim.x));
+    int length = p_.length(blockIdx.x);
+    find_slots(blockIdx.x, 0);
+    for (uint32_t number = blockIdx.x; number < p_.items; number += gridDim.x) {
+      for (int tile = 1, tiles = p_.tiles(length); tile <= tiles; ++tile) {
+        await<Event::kLanded>();
+        slots_[0] = next_slots_[0], slots_[1] = next_slots_[1];
+        find_factors(tile == 1, [&] {
+          find_slots(tile < tiles ? number : number + gridDim.x, tile < tiles ? tile : 0);
+          length = p_.length(number + gridDim.x);
+        });
+        sender_ = Sender(p_, number, kTile * (tile - 1) + row(), slots_);
+        multiply(tile == tiles);
+      }
+    }
 #pragma unroll
-      for (int i = 0; i < 64; ++i) grad_q_[0][i] = grad_q_[1][i] = grad_rotary_[i / 2] = 0;
+    for (int i = 0; i < kHeld; ++i) send_held(i);
+  }
 
-      // Mainloop. A query without rows still has one tile.
-      for (int first = 0; first == 0 || first < length; first += kTile, turn ^= 1) {
-        const bool is_last = first + kTile >= length;
-        const int next_slot = slot_of(is_last ? number + gridDim.x : number, is_last ? 0 : first + kTile);
-        await_tile();
-        find_factors(turn);
-        if (const uint32_t thread = attn::fresh_thread(); thread < kTile) shared_.slots[turn ^ 1][thread] = next_slot;
-        cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-        __syncthreads();
-        multiply(turn, int64_t{number} * p_.width + first);
+ private:
+  // The first of the thread's two rows.
+  __device__ static uint32_t row() { return fresh_thread() / 32 * 16 + fresh_thread() % 32 / 4; }
+
+  __device__ void find_slots(int number, int tile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) next_slots_[half] = p_.slot(number, kTile * tile + row() + 8 * half);
+  }
+
+  __device__ void send_held(int i) const { sender_.send(held_[i], kPanels - kHeld + i); }
+
+  // P^T, and dS^T times the scale, which the query side gets too.
+  __device__ void find_factors(bool is_first, auto look_ahead) {
+    float x[64];  // the scores, and then dP
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < 4 * kPanels; ++step) {
+      wgmma::mma_ss<Bf16>(x, shared_.keys[step / 4].channels(step % 4), shared_.heads[step / 4].q.channels(step % 4),
+                          step > 0);
+      if (step == 0) look_ahead(), cute::warpgroup_arrive();
+      if (step % 12 == 8 && step / 12 < kHeld) send_held(step / 12), cute::warpgroup_arrive();
+    }
+    cute::warpgroup_commit_batch();
+    if (is_first) await<Event::kStatistics>();
+    const uint32_t thread = fresh_thread(), lane = thread % 32;
+    cute::warpgroup_wait<0>();
+    wgmma::pin(x);
+
+    const float scale = p_.scale * std::numbers::log2e_v<float>;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float4 of_heads = shared_.statistics[i / 2 * 4 + lane % 4];
+      const auto weight = [&](int j, float denominator) {
+        return slots_[i % 2] >= 0 ? fast_exp2(fmaf(x[2 * i + j], scale, -denominator)) : 0;
+      };
+      const float a = weight(0, of_heads.x), b = weight(1, of_heads.y);
+      weights_[i] = pack<Bf16>(a, b);
+      grad_scores_[i] =
+          pack<Bf16>(a * fmaf(x[32 + 2 * i], p_.scale, -of_heads.z), b * fmaf(x[33 + 2 * i], p_.scale, -of_heads.w));
+    }
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      shared_.grad_scores.store(thread / 32 * 16 + operand_row(lane), operand_chunk(step, lane),
+                                grad_scores_ + 4 * step);
+    }
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+
+  __device__ void start_panel(PanelSums& sums, int panel) {
+    wgmma::pin(sums);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      wgmma::mma_rs<Bf16, Major::MN>(sums, grad_scores_ + 4 * step, shared_.heads[panel].q.rows(step),
+                                     step > 0 || p_.is_never);
+    }
+#pragma unroll
+    for (int step = 0; step < 4 * (64 * panel < kValueDim); ++step) {
+      wgmma::mma_rs<Bf16, Major::MN>(sums, weights_ + 4 * step, shared_.heads[panel].grad_out.rows(step), true);
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // dK. A copy in other registers leaves, or the next MMA would have to wait for the memory.
+  __device__ void multiply(bool is_last) {
+    PanelSums sums = {};
+    wgmma::pin(weights_), wgmma::pin(grad_scores_);
+    start_panel(sums, 0);
+    announce<Event::kGradScores>();
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      cute::warpgroup_wait<0>();
+      wgmma::pin(sums);
+      if (panel + 1 == kPanels && is_last) announce<Event::kHeadsAreFree>();
+      if (panel < kPanels - kHeld) {
+        sender_.send(sender_.take(sums), panel);
+      } else {
+        held_[panel - kPanels + kHeld] = sender_.take(sums);
+      }
+      if (panel + 1 < kPanels) start_panel(sums, panel + 1);
+    }
+  }
+
+  const BackwardParams& p_;
+  BackwardMemory<kDim>& shared_;
+  int slots_[2], next_slots_[2];
+  uint32_t weights_[16], grad_scores_[16];
+  Sender sender_ = {};
+  Sender::Copy held_[kHeld] = {};
+};
+
+template <int kDim>
+class QuerySide {
+  static constexpr int kPanels = kDim / 64;
+  static constexpr bool kHasRotary = kDim > kValueDim;
+
+ public:
+  __device__ QuerySide(const BackwardParams& params, BackwardMemory<kDim>& shared) : p_(params), shared_(shared) {}
+
+  __device__ void run() {
+    const auto beside_rotary = [&](int) -> auto& { return shared_.heads[kPanels - 1].grad_out; };
+    if (kHasRotary) copy_rows<1>(beside_rotary, [](int) -> const Bf16* { return nullptr; });
+    find_slots(blockIdx.x, 0);
+    copy_keys();
+    for (uint32_t number = blockIdx.x; number < p_.items; number += gridDim.x) {
+      // Prologue.
+      take_heads(p_.item(number), number == blockIdx.x);
+#pragma unroll
+      for (int i = 0; i < 128; ++i) grad_q_[i] = grad_rotary_[i / 8] = 0;
+
+      // Mainloop.
+      for (int tile = 1, tiles = p_.tiles(p_.length(number)); tile <= tiles; ++tile) {
+        if (tile > 1) await_copies_of_all();
+        find_slots(tile < tiles ? number : number + gridDim.x, tile < tiles ? tile : 0);
+        await<Event::kGradScores>();
+        multiply();
+        await<Event::kKeysAreFree, 256>();
+        copy_keys();
       }
       store_grad_q(p_.item(number));
     }
+    await<Event::kHeadsAreFree>();
     await_copies<0>();
   }
 
  private:
-  // For the first kTile threads.
-  __device__ int slot_of(uint32_t number, int first) const {
-    const uint32_t thread = attn::fresh_thread(), column = first + thread;
-    const bool exists = number < p_.items && thread < kTile && column < p_.width;
-    return exists ? __ldg(p_.indices + int64_t{p_.item(number).row} * p_.width + column) : -1;
+  __device__ static uint32_t thread() { return attn::fresh_thread() - 128; }
+
+  __device__ void find_slots(int number, int tile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) slots_[half] = p_.slot(number, kTile * tile + 32 * half + thread() / 8);
   }
 
-  // Eight lanes copy 128 bytes of a row into each panel. `row_at` gives null for a row of zeros.
+  // Eight lanes copy 128 bytes of a row into each panel. `row_at(half)` gives null for a row of zeros.
+  // They give way in L2 to the sums, which an atomic would otherwise have to fetch.
   template <int kCount>
-  __device__ void copy_rows(Panel<kTile> (&panels)[kCount], auto row_at) {
-    const uint32_t thread = attn::fresh_thread();
+  __device__ void copy_rows(auto panel_at, auto row_at) {
+    const uint32_t row = thread() / 8, chunk = thread() % 8;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t row = 32 * half + thread / 8;
-      const Bf16* start = row_at(row);
-      const Bf16* source = (start ? start : p_.rows) + thread % 8 * 8;
+      const Bf16* start = row_at(half);
+      const Bf16* source = (start ? start : p_.rows) + 8 * chunk;
 #pragma unroll
       for (int panel = 0; panel < kCount; ++panel) {
-        copy_async<16>(panels[panel].chunk(row, thread % 8), source + 64 * panel, start);
+        copy_async<16, true>(panel_at(panel).chunk(row, chunk) + 256 * half, source + 64 * panel, start);
       }
     }
     commit_copies();
   }
 
-  __device__ void copy_keys(uint32_t turn) {
-    copy_rows(shared_.keys, [&](uint32_t row) {
-      const int slot = shared_.slots[turn][row];
-      return slot < 0 ? nullptr : p_.rows + slot * p_.row_stride;
-    });
+  __device__ void copy_keys() {
+    copy_rows<kPanels>([&](int panel) -> auto& { return shared_.keys[panel]; },
+                       [&](int half) { return slots_[half] < 0 ? nullptr : p_.rows + slots_[half] * p_.row_stride; });
   }
 
-  __device__ void await_tile() const {
+  __device__ void await_copies_of_all() const {
     await_copies<0>();
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    __syncthreads();
+    await<Event::kLanded>();
   }
 
   // Brings in Q and dO, and sums O dO, a quad for each head.
-  __device__ void take_heads(const Item& item) {
-    const auto head_of = [&](const ByHead<const Bf16>& x) {
-      return [&](uint32_t row) {
-        return item.first_head + row < item.end_head ? x.at(item.row, item.first_head + row) : nullptr;
-      };
+  __device__ void take_heads(const Item& item, bool is_first) {
+    const auto head_of = [&](const ByHead<const Bf16>& x, uint32_t row) {
+      return item.first_head + row < item.end_head ? x.at(item.row, item.first_head + row) : nullptr;
     };
-    __syncthreads();  // no MMA reads the last item's any more
-    copy_rows(shared_.grad_out, head_of(p_.grad_out));
-    copy_rows(shared_.q, head_of(p_.q));
+    if (!is_first) await<Event::kHeadsAreFree>();
+    copy_rows<kPanels>([&](int panel) -> auto& { return shared_.heads[panel].q; },
+                       [&](int half) { return head_of(p_.q, 32 * half + thread() / 8); });
+    copy_rows<kValueDim / 64>([&](int panel) -> auto& { return shared_.heads[panel].grad_out; },
+                              [&](int half) { return head_of(p_.grad_out, 32 * half + thread() / 8); });
 
-    const uint32_t thread = attn::fresh_thread(), row = thread / 4;
-    const uint4* out = reinterpret_cast<const uint4*>(head_of(p_.out)(row));
-    const int64_t place = int64_t{item.row} * p_.heads + item.first_head + row;
-    const float denominator = out ? p_.denominators[place] : cuda::std::numeric_limits<float>::infinity();
+    const uint32_t row = thread() / 4, lane = thread() % 4;
+    const uint32_t head = min(item.first_head + row, uint32_t(item.end_head - 1));
+    const bool exists = item.first_head + row < item.end_head;
+    const int64_t place = int64_t{item.row} * p_.heads + head;
+    const float denominator = p_.denominators[place];
     uint4 words[16];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) words[i] = out ? __ldcs(out + 4 * i + thread % 4) : uint4{};
-    await_copies<1>();
-    __syncthreads();
+    for (int i = 0; i < 16; ++i)
+      words[i] = __ldcs(reinterpret_cast<const uint4*>(p_.out.at(item.row, head)) + 4 * i + lane);
+    await_copies_of_all();
     float delta = 0;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const uint4 others = *shared_.grad_out[i / 2].chunk(row, i % 2 * 4 + thread % 4);
+      const uint4 others = *shared_.heads[i / 2].grad_out.chunk(row, i % 2 * 4 + lane);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float2 a = unpack<Bf16>((&words[i].x)[j]), b = unpack<Bf16>((&others.x)[j]);
@@ -156,170 +244,41 @@ class Backward {
       }
     }
     delta = quad_sum(delta);
-    if (thread % 4 == 0) {
-      shared_.deltas[row] = delta, shared_.denominators[row] = denominator * std::numbers::log2e_v<float>;
-      if (out) p_.deltas[place] = delta;
+    if (lane == 0) {
+      float* statistics = &shared_.statistics[row / 2].x + row % 2;
+      statistics[0] = exists ? denominator * std::numbers::log2e_v<float> : kInfinity;
+      statistics[2] = exists ? delta * p_.scale : 0;
+      if (exists) p_.deltas[place] = delta;
     }
+    announce<Event::kStatistics>();
   }
 
-  __device__ void prefetch_heads(const Item& item) const {
-    const uint32_t thread = attn::fresh_thread(), head = min(item.first_head + thread / 4, uint32_t(item.end_head - 1));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int channel = 64 * (4 * i + thread % 4);
-      prefetch(p_.q.at(item.row, head) + channel), prefetch(p_.out.at(item.row, head) + channel);
-      prefetch(p_.grad_out.at(item.row, head) + channel);
-    }
-  }
-
-  // Leaves P and dS, times the scale, in shared memory.
-  __device__ void find_factors(uint32_t turn) {
-    // S or dP.
-    Sums x;
-    Panel<kTile>* heads = side_ ? shared_.grad_out : shared_.q;
+  // dQ += dS K.
+  __device__ void multiply() {
+    const uint32_t side = uniform(thread() / 128);
+    wgmma::pin(grad_q_);
+    if (kHasRotary) wgmma::pin(grad_rotary_);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < 4 * kPanels; ++step) {
-      if (step >= kValueDim / 16 && side_) break;
-      wgmma::mma_ss<Bf16>(x, heads[step / 4].channels(step % 4), shared_.keys[step / 4].channels(step % 4), step > 0);
+    for (int step = 0; step < 4; ++step) {
+      const uint64_t factors = shared_.grad_scores.rows(step);
+      wgmma::mma_ss<Bf16, Major::MN, Major::MN>(grad_q_, factors, shared_.keys[4 * side].rows(step), true);
+      if (kHasRotary) {
+        const uint64_t keys = wgmma::advance(shared_.keys[kPanels - 1].rows(step), 64 * side);
+        wgmma::mma_ss<Bf16, Major::MN, Major::MN>(grad_rotary_, factors, keys, true);
+      }
     }
     cute::warpgroup_commit_batch();
-    const uint32_t thread = fresh_thread(), lane = thread % 32, row = thread / 32 * 16 + operand_row(lane);
-    const float* of_heads = (side_ ? shared_.deltas : shared_.denominators) + thread / 32 * 16 + lane / 4;
-    const float of_head[2] = {of_heads[0], of_heads[8]};
-    const auto valid_from = [&](int first) {
-      return __ballot_sync(kWholeWarp, shared_.slots[turn][first + lane] >= 0) >> lane % 4 * 2;
-    };
-    const uint32_t valid[2] = {valid_from(0), valid_from(32)};
     cute::warpgroup_wait<0>();
-    wgmma::pin(x);
-
-    // P.
-    uint32_t words[kTile / 4];
-    if (!side_) {
-      const float scale = p_.scale * std::numbers::log2e_v<float>;
-      const auto weight = [&](int i) {
-        return valid[i / 16] >> wgmma::column_of(i % 16) & 1 ? fast_exp2(fmaf(x[i], scale, -of_head[i / 2 % 2])) : 0;
-      };
-#pragma unroll
-      for (int i = 0; i < kTile / 4; ++i) words[i] = pack<Bf16>(weight(2 * i), weight(2 * i + 1));
-#pragma unroll
-      for (int step = 0; step < 4; ++step) shared_.weights.store(row, operand_chunk(step, lane), words + 4 * step);
-    }
-    __syncthreads();
-    if (!side_) return;
-
-    // dS.
-#pragma unroll
-    for (int step = 0; step < 4; ++step) shared_.weights.load(row, operand_chunk(step, lane), words + 4 * step);
-#pragma unroll
-    for (int i = 0; i < kTile / 4; ++i) {
-      const float2 weights = unpack<Bf16>(words[i]);
-      const auto scaled = [&](int j) { return (x[j] - of_head[i % 2]) * p_.scale; };
-      words[i] = pack<Bf16>(weights.x * scaled(2 * i), weights.y * scaled(2 * i + 1));
-    }
-#pragma unroll
-    for (int step = 0; step < 4; ++step) shared_.grad_scores.store(row, operand_chunk(step, lane), words + 4 * step);
-  }
-
-  // Starts one panel of dK.
-  __device__ void start_grad_keys(Sums& sums, int panel, bool has_values) {
-    wgmma::pin(sums);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      wgmma::mma_ss<Bf16, Major::MN, Major::MN>(sums, shared_.grad_scores.rows(step), shared_.q[panel].rows(step),
-                                                step > 0);
-    }
-#pragma unroll
-    for (int step = 0; step < 4 * has_values; ++step) {
-      wgmma::mma_ss<Bf16, Major::MN, Major::MN>(sums, shared_.weights.rows(step), shared_.grad_out[panel].rows(step),
-                                                true);
-    }
-    cute::warpgroup_commit_batch();
-  }
-
-  // `first_term` is that of the tile's first row.
-  __device__ void multiply(uint32_t turn, int64_t first_term) {
-    // dQ += dS K.
-    Sums sums[2] = {};
-    wgmma::pin(grad_q_[0]), wgmma::pin(grad_q_[1]);
+    wgmma::pin(grad_q_);
     if (kHasRotary) wgmma::pin(grad_rotary_);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const uint64_t factors = shared_.grad_scores.channels(step);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        wgmma::mma_ss<Bf16, Major::MN>(grad_q_[half], factors, shared_.keys[4 * side_ + 2 * half].rows(step), true);
-      }
-      // Each warpgroup sums over half of the rows, and they meet in the epilogue.
-      if (kHasRotary && step < 2) {
-        const int mine = 2 * side_ + step;
-        wgmma::mma_ss<Bf16, Major::MN>(grad_rotary_, shared_.grad_scores.channels(mine),
-                                       shared_.keys[kPanels - 1].rows(mine), true);
-      }
-    }
-    cute::warpgroup_commit_batch();
-
-    // Once both warpgroups have read the keys, the next ones are copied.
-    start_grad_keys(sums[0], 4 * side_, true);
-    cute::warpgroup_wait<1>();
-    wgmma::pin(grad_q_[0]), wgmma::pin(grad_q_[1]);
-    if (kHasRotary) wgmma::pin(grad_rotary_);
-    __syncthreads();
-    copy_keys(turn ^ 1);
-
-    // dK.
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < 3) start_grad_keys(sums[(i + 1) % 2], 4 * side_ + i + 1, true);
-      i < 3 ? cute::warpgroup_wait<1>() : cute::warpgroup_wait<0>();
-      wgmma::pin(sums[i % 2]);
-      send(sums[i % 2], 4 * side_ + i, turn, first_term);
-    }
-    if (kHasRotary && side_) {
-      start_grad_keys(sums[0], kPanels - 1, false);
-      cute::warpgroup_wait<0>();
-      wgmma::pin(sums[0]);
-      send(sums[0], kPanels - 1, turn, first_term);
-    }
-  }
-
-  __device__ void send(const Sums& x, int panel, uint32_t turn, int64_t first_term) const {
-    const uint32_t thread = fresh_thread();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t row = thread / 32 * 16 + thread % 32 / 4 + 8 * half;
-      const int slot = shared_.slots[turn][row];
-      if (p_.terms) {
-        Bf16* term = p_.terms + (first_term + row) * kDim + 64 * panel;
-        for_each_run<Bf16>(
-            x, half, [](float2 pair, int) { return pair; },
-            [&](int channel, uint4 words) {
-              if (slot >= 0) __stcs(reinterpret_cast<uint4*>(term + channel), words);
-            });
-        continue;
-      }
-      // Neighbouring lanes swap pairs, so that each has four channels, and a quad 64 bytes.
-      const bool is_odd = thread % 2;
-      float* sums = p_.sums + int64_t{slot} * kDim + 64 * panel + 8 * is_odd + thread % 4 / 2 * 4;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float *low = x + 8 * i + 2 * half, *high = low + 4;
-        const float a = __shfl_xor_sync(kWholeWarp, is_odd ? low[0] : high[0], 1);
-        const float b = __shfl_xor_sync(kWholeWarp, is_odd ? low[1] : high[1], 1);
-        const float4 four = is_odd ? float4{a, b, high[0], high[1]} : float4{low[0], low[1], a, b};
-        if (slot >= 0) atomicAdd(reinterpret_cast<float4*>(sums + 16 * i), four);
-      }
-    }
   }
 
   __device__ void store_grad_q(const Item& item) {
     const auto store = [&](const auto& sums, int first_channel) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int head = item.first_head + accumulator_row(half);
+        const int head = item.first_head + thread() % 128 / 32 * 16 + thread() % 32 / 4 + 8 * half;
         Bf16* out = p_.grad_q.at(item.row, head) + first_channel;
         for_each_run<Bf16>(
             sums, half, [](float2 pair, int) { return pair; },
@@ -328,34 +287,27 @@ class Backward {
             });
       }
     };
-    store(grad_q_[0], 256 * side_), store(grad_q_[1], 256 * side_ + 128);
-    if (!kHasRotary) return;
-
-    // The second warpgroup's rotary sums pass through the room of P and dS.
-    float* parts = reinterpret_cast<float*>(&shared_.weights) + fresh_thread();
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kTile / 2; ++i) {
-      if (side_) parts[128 * i] = grad_rotary_[i];
-    }
-    __syncthreads();
-    if (side_) return;
-#pragma unroll
-    for (int i = 0; i < kTile / 2; ++i) grad_rotary_[i] += parts[128 * i];
-    store(grad_rotary_, kValueDim);
+    if (kHasRotary) store(grad_rotary_, kValueDim + thread() / 128 * 32);
+    store(grad_q_, thread() / 128 * 256);
   }
 
   const BackwardParams& p_;
   BackwardMemory<kDim>& shared_;
-  uint32_t side_;
-  float grad_q_[2][64];
-  Sums grad_rotary_;
+  int slots_[2];
+  float grad_q_[128], grad_rotary_[16];
 };
 
 template <int kDim>
 __global__ void __launch_bounds__(kThreads, 1) sparse_mla_backward(const __grid_constant__ BackwardParams p) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  Backward<kDim>(p, *reinterpret_cast<BackwardMemory<kDim>*>(memory)).run();
+  auto& shared = *reinterpret_cast<BackwardMemory<kDim>*>(memory);
+  if (uniform(threadIdx.x / 128) == 0) {
+    if (kDim > kValueDim) cutlass::arch::warpgroup_reg_dealloc<152>();
+    p.terms ? KeySide<kDim, TermSender<kDim>>(p, shared).run() : KeySide<kDim, SumSender<kDim>>(p, shared).run();
+  } else {
+    if (kDim > kValueDim) cutlass::arch::warpgroup_reg_alloc<176>();
+    QuerySide<kDim>(p, shared).run();
+  }
 }
 
 template <class T>
@@ -363,7 +315,7 @@ ByHead<T> by_head(const Tensor& x) {
   return {data<T>(x), x.stride(0), x.stride(1)};
 }
 
-// `sums` is fp32 [N, D]. With `terms`, bf16 [T x groups of heads x M, D], it is left as it is.
+// `sums` is fp32 [N, D]. With `terms`, bf16 [T x M, groups of heads, D], it is left as it is.
 void attend_backward(Tensor q, Tensor rows, Tensor indices, Tensor lengths, Tensor out, Tensor denominators,
                      Tensor grad_out, Tensor grad_q, Tensor deltas, Tensor sums, OptionalTensor terms, double scale,
                      int sms) {

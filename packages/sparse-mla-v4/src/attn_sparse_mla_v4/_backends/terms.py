@@ -5,12 +5,13 @@ from torch import Tensor
 
 from attn_sparse_mla_v4._ops.slicing import slices
 
-WORKSPACE = 2**29  # bytes
+WORKSPACE = 2**30  # bytes
 
 
-def runs(queries: int, elements: int) -> list[slice]:
-    """That fit into the workspace, where a query takes so many elements of two bytes."""
-    return slices(queries, max(1, WORKSPACE // (2 * elements)))
+def runs(queries: int, elements: int, wave: int = 1) -> list[slice]:
+    """That fit into the workspace, in whole waves if they can. A query takes so many elements of two bytes."""
+    most = max(1, WORKSPACE // (2 * elements))
+    return slices(queries, most // wave * wave or most)
 
 
 def by_row(indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
