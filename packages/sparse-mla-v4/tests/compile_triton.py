@@ -41,6 +41,7 @@ def main(capability, calls):
             "popular_rows_deterministic",
             "repeated_indices_deterministic",
             "heads_72",
+            "ranges",
         )
         if is_wanted and case.dtype == torch.bfloat16 and case.dims.get("d_qk") != 512:
             with compiling_for(capability) as kernels:

@@ -55,7 +55,6 @@ SM90_BACKWARD = replace(
     op="sparse_mla_backward",
     forward="attn_sparse_mla_v4._backends.cuda.sparse_mla_backward:sm90",
     supports=replace(SM90.supports, dims={"d_qk": (512, 576)}, features=("deterministic",)),
-    evidence={"sm90": Evidence.COMPILED},
 )
 
 SM80 = replace(
@@ -63,7 +62,7 @@ SM80 = replace(
     name="mla.sm80",
     forward="attn_sparse_mla_v4._backends.cuda.sparse_mla:sm80",
     supports=replace(SM90.supports, archs=_WARP_MMA, features=tuple(x for x in _SUPPORT.features if x != "signals")),
-    evidence=dict.fromkeys(_WARP_MMA, Evidence.COMPILED),
+    evidence=dict.fromkeys(_WARP_MMA, Evidence.SAME_SOURCE),
 )
 
 
@@ -177,14 +176,13 @@ TRITON_TRAINING = [
         TRITON,
         name=name,
         op=op,
-        forward=f"attn_sparse_mla_v4._backends.triton.training:{op}",
+        forward=f"attn_sparse_mla_v4._backends.triton.{module}:{op}",
         supports=replace(_SUPPORT, dims=dims, features=features, backward=op == "selected_logits"),
-        evidence=dict.fromkeys(TRITON.evidence, Evidence.COMPILED),
     )
-    for name, op, dims, features in (
-        ("mla.triton", "sparse_mla_backward", {"d_qk": (512, 576)}, ("deterministic",)),
-        ("v4.triton", "selected_logits", {"index_dim": (128,)}, ("deterministic",)),
-        ("v4.triton", "summed_weights", {"d_qk": (512, 576)}, ()),
+    for name, module, op, dims, features in (
+        ("mla.triton", "backward", "sparse_mla_backward", {"d_qk": (512, 576)}, ("deterministic",)),
+        ("v4.triton", "loss", "selected_logits", {"index_dim": (128,)}, ("deterministic",)),
+        ("v4.triton", "loss", "summed_weights", {"d_qk": (512, 576)}, ()),
     )
 ]
 

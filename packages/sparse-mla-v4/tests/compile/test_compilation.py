@@ -19,7 +19,8 @@ CALLS = [
     ("decode", 512),
     ("v41", 512),
 ]
-TRAINING = ("row_sums", "attention_factors", "head_sums", "logit_factors", "mix_rows", "mix_heads", "add_in_order")
+TRAINING = ("row_sums", "attention_factors", "mix_rows", "mix_heads", "add_in_order")
+TRAINING += ("head_sums", "query_gradients", "key_gradients")
 
 
 @pytest.fixture(scope="module")

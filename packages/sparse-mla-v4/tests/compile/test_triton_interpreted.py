@@ -42,6 +42,7 @@ TRAINING = [
     for each in TRITON_TRAINING
 ]
 TRAINING_CASES = ("heads_1", "heads_40", "heads_72", "invalid_indices", "no_index", "repeated_indices_deterministic")
+TRAINING_CASES += ("ranges", "many_ranges")
 CASES += [
     case
     for each in TRAINING

@@ -181,7 +181,7 @@ def test_the_benchmarks_contenders_are_right():
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "o_groups": 1, "q_lora_rank": 64, "o_lora_rank": 64}
     for race in (
         *(training.backward_race(shape, flag, None, cpu) for flag in (False, True)),
-        *(training.loss_race(shape, flag, cpu) for flag in (False, True)),
+        *(training.loss_race(shape, flag, None, cpu) for flag in (False, True)),
         training.layer_race(transformers, 24, cpu, **sizes, index_topk=4),
     ):
         assert all(race.error(name, run()) < race.error_limit for name, run in race.contenders.items()), race.label

@@ -73,4 +73,4 @@ def test_stages_under_compute_sanitizer(tool, ops):
 
 
 def test_triton_logits_under_compute_sanitizer():
-    sanitize("memcheck", "^score_keys|^head_sums|_factors$|^mix_|^add_in_order", SCENARIOS, "v4.triton", "chosen")
+    sanitize("memcheck", "^score_keys|^head_sums|_gradients$|^add_in_order", SCENARIOS, "v4.triton", "chosen")

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,10 +14,18 @@ from attn_core.plugin import Race, Suite, bench
 from attn_sparse_mla_v4 import indexer_loss
 from attn_sparse_mla_v4._bench import peers
 from attn_sparse_mla_v4._bench.workloads import Shape, Workload
+from attn_sparse_mla_v4._ops.indexer_loss.api import listed
 from attn_sparse_mla_v4.integrations.transformers import enable_v4
 
 _SHAPES = [Shape(heads=64, topk=640, keys=16384), Shape(heads=128, topk=1152, keys=16384)]
 _POPULAR = 4  # rows that every query of a causal selection chooses
+# V4's selection, V3.2's, and the warm-up.
+_LOSSES = [
+    (Shape(heads=64, topk=512, keys=4096, tokens=16384), False),
+    (Shape(heads=64, topk=2048, keys=16384), False),
+    (Shape(heads=64, topk=1, keys=4096), True),
+]
+_cudnn = partial(peers.find, "cudnn.deepseek_sparse_attention", "cuDNN frontend")
 
 
 def _causal(workload: Workload) -> Tensor:
@@ -62,35 +70,64 @@ def backward_race(shape: Shape, is_causal: bool, library: Any, device: torch.dev
 
 
 def backward(device: torch.device) -> Suite:
-    library, note = peers.find("cudnn.deepseek_sparse_attention", "cuDNN frontend")
+    library, note = _cudnn()
     return Suite.of(backward_race, [(shape, x, library) for shape in _SHAPES for x in (False, True)], device, note)
 
 
-def loss_race(shape: Shape, is_dense: bool, device: torch.device) -> Race:
+def _cudnn_loss(
+    library: Any, learners: list[Tensor], q: Tensor, rows: Tensor, lse: Tensor, indices: Tensor | None
+) -> Any:
+    """Its three steps, which give the gradients but not the loss."""
+    index_q, keys, weights, q, rows, lse = (x[None] for x in (*learners, q, rows, lse))
+    dsa, scale, count = library.DSA, q.shape[3] ** -0.5, lse.new_full((), q.shape[1])
+
+    def sparse() -> Any:
+        chosen = cast("Tensor", indices)[None]
+        predicted = dsa.sparse_indexer_score_recompute_wrapper(index_q, keys, weights, chosen)["predict"]
+        target = dsa.sparse_attn_score_recompute_wrapper(q, rows, lse, chosen, scale)["target"]
+        return dsa.indexer_backward_wrapper(index_q, weights, keys, target, predicted, chosen, count)
+
+    def dense() -> Any:
+        both = itemgetter("out", "denom")
+        predicted = both(dsa.dense_indexer_score_recompute_wrapper(index_q, keys[:, :, None], weights))
+        target = both(dsa.dense_attn_score_recompute_wrapper(q, rows[:, :, None], lse, scale))
+        return dsa.dense_indexer_backward_wrapper(index_q, weights, keys, *target, *predicted, count)
+
+    run = dense if indices is None else sparse
+    return lambda: [x[0] for x in itemgetter("d_index_q", "d_index_k", "d_weights")(run())]
+
+
+def loss_race(shape: Shape, is_dense: bool, library: Any, device: torch.device) -> Race:
+    """Every contender is given attention's lse. The dense form takes as many keys as queries."""
     workload = Workload(shape, device)
-    q, (pool,) = workload.q, workload.pools
+    q, rows, indices = workload.q, workload.pools[0].cache[:, 0], workload.pools[0].indices
     sizes = (shape.tokens, 64, 128), (shape.keys, 128), (shape.tokens, 64)
-    index_q, keys, weights = (torch.randn(size, device=device, dtype=q.dtype) for size in sizes)
-    form: dict[str, Any] = {
-        "row_ends": torch.arange(1, shape.tokens + 1, device=device).int() * shape.keys // shape.tokens
-    }
-    if not is_dense:
-        form = {"indices": pool.indices, "lse": sparse_mla(q, pool, return_lse=True)[1]}
+    learners = [torch.randn(size, device=device, dtype=q.dtype) for size in sizes]
+    learners[2] /= 64
+    ends = torch.arange(1, shape.tokens + 1, dtype=torch.int32, device=device)
+    seen = listed(0 * ends, ends, shape.tokens) if is_dense else indices
+    form: dict[str, Any] = {"row_ends": ends} if is_dense else {"indices": indices}
+    lse = sparse_mla(q, KVPool(rows, seen), return_lse=True)[1]
 
     def run(dtype: torch.dtype, backend: str | None) -> Any:
-        leaves = [x.to(dtype).detach().requires_grad_() for x in (index_q, keys, weights / 64)]
-        losses = indexer_loss(*leaves, q, pool.cache[:, 0], **form, backend=backend)  # type: ignore[call-arg]
+        leaves = index_q, keys, weights = [x.to(dtype).detach().requires_grad_() for x in learners]
+        losses = indexer_loss(index_q, keys, weights, q, rows, **form, lse=lse, backend=backend)
         return torch.autograd.grad(losses.sum(), leaves)
 
+    contenders = {"ours": partial(run, q.dtype, None)}
+    if library:
+        contenders["cudnn"] = _cudnn_loss(library, learners, q, rows, lse, form.get("indices"))
     return Race(
         label=f"{shape.tokens} queries, " + ("causal" if is_dense else f"top {shape.topk}") + f" of {shape.keys}",
-        contenders={"ours": partial(run, q.dtype, None)},
+        contenders=contenders,
         error=partial(_error, run(torch.float32, "reference")),
         replays=False,
     )
 
 
-loss = partial(Suite.of, loss_race, [(Shape(heads=64, topk=512, keys=4096), is_dense) for is_dense in (False, True)])
+def loss(device: torch.device) -> Suite:
+    library, note = _cudnn()
+    return Suite.of(loss_race, [(*each, library) for each in _LOSSES], device, note)
 
 
 def layer_race(library: Any, tokens: int, device: torch.device, **sizes: int) -> Race:

@@ -31,3 +31,8 @@ def _attention(capability: tuple[int, int], dim: int, is_raw: bool) -> dict[Tili
         }
         for tiling, count in warps.items()
     }
+
+
+def warps(device: torch.device) -> int:
+    """For the large tiles of training. Four are quicker on Hopper, but spill where operands lie in registers."""
+    return 4 if capability(device) == (9, 0) else 8

@@ -1,7 +1,7 @@
 """The loss that teaches the indexer to score keys as attention weighs them."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,33 +17,18 @@ from attn_sparse_mla_v4._ops.slicing import slices
 DENSE_CELLS = 2**25  # of queries x keys, that the dense form works on at once
 
 
-def _target(
-    q: Tensor,
-    rows: Tensor,
-    indices: Tensor,
-    lse: Tensor | None,
-    other_lse: Tensor | None,
-    scale: float,
-    backend: str | None,
-) -> Tensor:
-    if lse is None:
-        lse = sparse_mla(q, KVPool(rows, indices), scale=scale, return_lse=True)[1]
-    lse = lse.to(working_dtype(q))
-    total = lse if other_lse is None else torch.logaddexp(lse, other_lse)
-    # All heads of a query are lifted alike, so that their weights do not vanish beside the other keys'.
-    lift = (total - lse).nan_to_num(nan=torch.inf, posinf=torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
-    args = SummedArgs(q, rows, indices, (total - lift).contiguous(), scale)
-    weights = resolve(args, backend)(args)
-    return weights / weights.sum(1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny)
+def _target(args: SummedArgs, other_lse: Tensor | None, backend: str | None) -> Tensor:
+    if other_lse is not None:
+        # All heads of a query are lifted alike, so that their weights do not vanish beside the other keys'.
+        total = torch.logaddexp(args.lse, other_lse)
+        lift = (total - args.lse).nan_to_num(nan=torch.inf, posinf=torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
+        args = args._replace(lse=total - lift)
+    weights = resolve(args, backend)(args._replace(lse=args.lse.contiguous()))
+    return weights.div_(weights.sum(1, keepdim=True).clamp_(min=torch.finfo(weights.dtype).tiny))
 
 
-def _divergences(args: SelectedArgs, target: Callable[[Tensor], Tensor], backend: str | None) -> Tensor:
-    logits = resolve(args, backend)(args)
-    with torch.no_grad():
-        wanted = target(args.indices)
-    # A finite value for absent keys keeps a query without any from NaN.
-    predicted = logits.masked_fill(args.indices < 0, torch.finfo(logits.dtype).min).log_softmax(1)
-    return (wanted.xlogy(wanted) - wanted * predicted.masked_fill(args.indices < 0, 0)).sum(1)
+def _divergences(logits: Tensor, target: Tensor) -> Tensor:
+    return (target.xlogy(target).addcmul(target, logits.log_softmax(1), value=-1)).sum(1)
 
 
 def listed(starts: Tensor, ends: Tensor, width: int) -> Tensor:
@@ -110,49 +95,39 @@ def indexer_loss(
                 f"{'row_ends' if starts is None else 'row_starts'} is given with indices; it takes None then"
             )
         indices = checked.packed("indices", indices, torch.int32, (tokens, "M"))
-        indices = indices.where((indices >= 0) & (indices < keys), -1)
+        indices = indices.where(indices < keys, -1).clamp_(min=-1).contiguous()
     scale, deterministic = (
         checks.checked_scale(scale, dim),
         deterministic or torch.are_deterministic_algorithms_enabled(),
     )
 
-    def target_of(part: slice) -> Callable[[Tensor], Tensor]:
-        own, others = (x if x is None else x[part].detach() for x in (lse, other_lse))
-        return partial(
-            _target, q[part].detach(), rows.detach(), lse=own, other_lse=others, scale=scale, backend=backend
-        )
+    def of_part(part: slice, span: slice, ranges: Tensor | None, *operands: Tensor) -> Tensor:
+        some_q, some_keys, some_weights = operands
+        args = SelectedArgs(some_q, some_keys[span].to(some_q.dtype), some_weights, indices, ranges, deterministic)
+        logits = resolve(args, backend)(args)
+        with torch.no_grad():
+            own, others = (x if x is None else x[part] for x in (lse, other_lse))
+            if own is None:
+                chosen = (
+                    cast("Tensor", indices) if ranges is None else listed(ranges[:, 0], ranges[:, 1], len(args.keys))
+                )
+                own = sparse_mla(q[part], KVPool(rows[span], chosen), scale=scale, return_lse=True)[1]
+            summed = SummedArgs(q[part], rows[span], indices, ranges, own.to(working_dtype(q)), scale)
+            target = _target(summed, others, backend)
+        return _divergences(logits, target)
 
     if not (index_q.numel() and keys and q.numel()) or (indices is not None and not indices.numel()):
         return sum((x[:0].sum() for x in (index_q, index_keys, weights)), weights.new_zeros(tokens))
     if indices is not None:
-        return _divergences(
-            SelectedArgs(index_q, index_keys, weights, indices, deterministic), target_of(slice(None)), backend
-        )
+        return of_part(slice(None), slice(None), None, index_q, index_keys, weights)
 
-    starts = weights.new_zeros(tokens, dtype=torch.int32) if starts is None else starts.clamp(0, keys)
-    ends = torch.full_like(starts, keys) if ends is None else ends.clamp(0, keys)
-
-    def of_part(part: slice, width: int, some_q: Tensor, wide_keys: Tensor, some_weights: Tensor) -> Tensor:
-        chosen = listed(starts[part], ends[part], width)
-        args = SelectedArgs(some_q, wide_keys.to(some_q.dtype), some_weights, chosen, deterministic)
-        return _divergences(args, target_of(part), backend)
-
-    # Each part is computed again in the backward. The keys' gradient is summed in fp32.
-    sizes = (ends - starts).cpu().clamp(min=1)
-    step, wide_keys = max(1, DENSE_CELLS // int(sizes.max())), index_keys.to(weights.dtype)
-    parts = zip(slices(tokens, step), index_q.split(step), weights.split(step), strict=True)
-    return torch.cat(
-        [
-            checkpoint(
-                of_part,
-                part,
-                int(sizes[part].max()),
-                some_q,
-                wide_keys,
-                some_weights,
-                use_reentrant=False,
-                preserve_rng_state=False,
-            )
-            for part, some_q, some_weights in parts
-        ]
-    )
+    starts = weights.new_zeros(tokens, dtype=torch.int32) if starts is None else starts
+    ranges = torch.stack([starts, torch.full_like(starts, keys) if ends is None else ends], 1).clamp(0, keys)
+    # Every part but the last is computed again in the backward. The keys' gradient is summed in fp32.
+    on_host, step, wide_keys = ranges.cpu(), max(1, DENSE_CELLS // keys), index_keys.to(weights.dtype)
+    again, losses = partial(checkpoint, of_part, use_reentrant=False, preserve_rng_state=False), []
+    for part, some_q, some_weights in zip(slices(tokens, step), index_q.split(step), weights.split(step), strict=True):
+        first = min(int(on_host[part].min()), keys - 1)
+        span, run = slice(first, max(int(on_host[part].max()), first + 1)), of_part if part.stop == tokens else again
+        losses.append(run(part, span, ranges[part] - first, some_q, wide_keys, some_weights))
+    return torch.cat(losses)

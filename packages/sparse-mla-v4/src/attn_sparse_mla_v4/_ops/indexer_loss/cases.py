@@ -10,7 +10,7 @@ from torch import Tensor
 from attn_core.plugin import resolve
 from attn_core.plugin.conformance import Inputs, Scenario, require
 from attn_core.plugin.softmax import working_dtype
-from attn_sparse_mla_v4._ops.indexer_loss.args import SelectedArgs, SummedArgs
+from attn_sparse_mla_v4._ops.indexer_loss.args import NO_LOGIT, SelectedArgs, SummedArgs, indices_of
 
 # Relative L2 errors. A kernel rounds the factors of a gradient to the inputs' dtype, and then the gradient.
 _RESULT_LIMIT, _GRADIENT_ROUNDINGS = 1e-5, 2
@@ -23,17 +23,26 @@ def _judge(name: str, got: Tensor, exact: Tensor, limit: float) -> None:
     require(not got[exact == 0].any(), f"{name} is not exactly 0 where nothing is selected")
 
 
-def _operands(inputs: Inputs, dim: int, heads: int, width: int, rows: int = 300, queries: int = 4) -> list[Tensor]:
-    """q as a view, the rows, and indices of which a third are -1, as are all of the second query's."""
-    indices = torch.randint(-rows // 2, rows, (queries, width), generator=inputs.generator).clamp(min=-1).int()
-    indices[1], indices[2, width // 2 :] = -1, -1
-    is_selected = torch.isin(torch.arange(rows), indices).to(inputs.device)
+def _operands(
+    inputs: Inputs, dim: int, heads: int, width: int | None, rows: int = 300, queries: int = 4
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """q as a view, the rows, and indices (a third -1) or, without a width, ranges. The second query has none."""
+    if width is None:
+        chosen = torch.randint(3, rows - 2, (queries, 2), generator=inputs.generator).sort().values.int()
+        chosen[0], chosen[1] = torch.tensor([3, rows - 2]), chosen[1].flip(0)
+        selected = torch.arange(3, rows - 2)
+    else:
+        chosen = torch.randint(-rows // 2, rows, (queries, width), generator=inputs.generator).clamp(min=-1).int()
+        chosen[1], chosen[2, width // 2 :] = -1, -1
+        selected = chosen
+    is_selected, chosen = torch.isin(torch.arange(rows), selected).to(inputs.device), chosen.to(inputs.device)
     q = inputs.normal(heads, queries, dim + 8)[..., 8:].transpose(0, 1)
-    return [q, inputs.normal(rows, dim).where(is_selected[:, None], torch.nan), indices.to(inputs.device)]
+    poisoned = inputs.normal(rows, dim).where(is_selected[:, None], torch.nan)
+    return (q, poisoned, None, chosen) if width is None else (q, poisoned, chosen, None)
 
 
 def _products(q: Tensor, rows: Tensor, indices: Tensor) -> Tensor:
-    return q.double() @ rows.double().nan_to_num()[indices.long()].mT
+    return (q.double() @ rows.double().nan_to_num().T).take_along_dim(indices.long().clamp(min=0)[:, None], 2)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class SummedProblem:
         return resolve(self.args, backend)(self.args)
 
     def check(self, backend: str) -> None:
-        q, rows, indices, lse, scale = self.args
+        (q, rows, *_, lse, scale), indices = self.args, indices_of(self.args, slice(None))
         exact = (_products(q, rows, indices) * scale - lse[..., None]).exp().sum(1).where(indices >= 0, 0)
         _judge("the sums", self.launch(backend), exact, _RESULT_LIMIT)
 
@@ -62,11 +71,12 @@ class SelectedProblem:
         return [logits.detach(), *torch.autograd.grad(logits, leaves, self.grad_logits)]
 
     def check(self, backend: str) -> None:
-        got, indices = self.launch(backend), self.args.indices
+        got, indices = self.launch(backend), indices_of(self.args, slice(None))
         with torch.enable_grad():
             q, keys, weights = leaves = [x.double().nan_to_num().requires_grad_() for x in self.args[:3]]
             logits = (weights[:, None] @ _products(q, keys, indices).relu())[:, 0].where(indices >= 0, 0)
-        _judge("the logits", got[0], logits.detach(), _RESULT_LIMIT)
+        require((got[0][indices < 0] == NO_LOGIT).all(), "a column without a key has a logit")
+        _judge("the logits", got[0].where(indices >= 0, 0), logits.detach(), _RESULT_LIMIT)
         exact = torch.autograd.grad(logits, leaves, self.grad_logits.double())
         for name, *pair in zip(("dq", "dkeys", "dweights"), got[1:], exact, strict=True):
             _judge(name, pair[0], pair[1], _GRADIENT_ROUNDINGS * torch.finfo(pair[0].dtype).eps / 2)
@@ -74,17 +84,17 @@ class SelectedProblem:
             require(all(map(torch.equal, got, self.launch(backend))), "the gradients do not repeat bit for bit")
 
 
-def _summed(inputs: Inputs, **sizes: int) -> SummedProblem:
-    q, rows, indices = _operands(inputs, inputs.dims["d_qk"], **sizes)
+def _summed(inputs: Inputs, **sizes: Any) -> SummedProblem:
+    q, rows, indices, ranges = _operands(inputs, inputs.dims["d_qk"], **sizes)
     lse = inputs.normal(*q.shape[:2]).to(working_dtype(q)) + 3
     lse[1], lse[:, 1::5] = -torch.inf, torch.inf
-    return SummedProblem(SummedArgs(q, rows, indices, lse, 0.04))
+    return SummedProblem(SummedArgs(q, rows, indices, ranges, lse, 0.04))
 
 
-def _selected(inputs: Inputs, deterministic: bool = False, **sizes: int) -> SelectedProblem:
-    q, keys, indices = _operands(inputs, inputs.dims["index_dim"], **sizes)
-    weights, grad_logits = (inputs.normal(*shape).to(working_dtype(q)) for shape in (q.shape[:2], indices.shape))
-    return SelectedProblem(SelectedArgs(q, keys, weights, indices, deterministic), grad_logits)
+def _selected(inputs: Inputs, deterministic: bool = False, **sizes: Any) -> SelectedProblem:
+    q, keys, indices, ranges = _operands(inputs, inputs.dims["index_dim"], **sizes)
+    args = SelectedArgs(q, keys, inputs.normal(*q.shape[:2]).to(working_dtype(q)), indices, ranges, deterministic)
+    return SelectedProblem(args, inputs.normal(*args.empty_results().shape).to(args.weights.dtype))
 
 
 _SIZES: dict[str, dict[str, Any]] = {
@@ -92,6 +102,8 @@ _SIZES: dict[str, dict[str, Any]] = {
     "heads_32": {"heads": 32, "width": 130},
     "heads_72": {"heads": 72, "width": 128},
     "repeated_indices": {"heads": 64, "width": 300, "rows": 5},
+    "ranges": {"heads": 72, "width": None, "queries": 5},
+    "many_ranges": {"heads": 16, "width": None, "rows": 150, "queries": 261},
 }
 SUMMED_WEIGHTS: dict[str, Scenario] = {name: partial(_summed, **sizes) for name, sizes in _SIZES.items()}
 SELECTED_LOGITS: dict[str, Scenario] = {
