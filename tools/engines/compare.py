@@ -7,6 +7,7 @@ The engine must be installed. docs/benchmarks/engines.md gives the method.
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -38,7 +39,7 @@ KERNELS = {
     ),
 }
 _CHECKED_LENGTHS, _CHECKED_TOKENS = (9000, 4100, 3000, 2500, 2200, 700, 130), 24
-_DECODED_TOKENS, _TURNS = 128, 5
+_DECODED_TOKENS, _PROFILED_TOKENS, _TURNS = 128, 24, 5
 
 
 class Engine(contextlib.AbstractContextManager["Engine"]):
@@ -74,6 +75,10 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         self.ask("generate", prompts, count)
         return time.perf_counter() - start
 
+    def busy_seconds(self, prompts: list[Tokens], count: int) -> float:
+        """In which the GPU works. The profiler slows every later launch."""
+        return self.ask("profile", prompts, count)[1]
+
     def completions(self, *, one_by_one: bool = False) -> list[Completion]:
         prompts = draw_prompts(0, _CHECKED_LENGTHS)
         batches = [[each] for each in prompts] if one_by_one else [prompts]
@@ -81,9 +86,9 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
 
     def calls(self) -> dict[str, int]:
         """The kernels of each kind that ran in a mix of prefill and decode, those in CUDA graphs included."""
-        kernels = self.ask("profile", draw_prompts(1, _CHECKED_LENGTHS[:5]), 8)
+        kernels, _ = self.ask("profile", draw_prompts(1, _CHECKED_LENGTHS[:5]), 8)
         return {
-            kind: sum(count for name, (count, _) in kernels.items() if re.search(pattern, name))
+            kind: sum(count for name, count in kernels.items() if re.search(pattern, name))
             for kind, pattern in KERNELS.items()
         }
 
@@ -111,24 +116,30 @@ def _prefill(engine: Engine, turn: int) -> float:
     return 2**15 / engine.seconds(draw_prompts(("prefill", turn), [2**15]), 1)
 
 
-def _decode(lengths: list[int]) -> Callable[[Engine, int], float]:
-    prompts = draw_prompts(("decode", len(lengths)), lengths)
-
-    def rate(engine: Engine, turn: int) -> float:
-        if turn == 0:  # from then on the prefix cache holds the prompts
-            engine.seconds(prompts, 1)
-        return (
-            len(prompts) * _DECODED_TOKENS / (engine.seconds(prompts, 9 + _DECODED_TOKENS) - engine.seconds(prompts, 9))
-        )
-
-    return rate
+def _decode_rate(clock: Callable[[list[Tokens], int], float], prompts: list[Tokens], steps: int) -> float:
+    return len(prompts) * steps / (clock(prompts, 9 + steps) - clock(prompts, 9))
 
 
-WORKLOADS = {
-    "prefill of 32k": _prefill,
-    "decode of 1 at 32k": _decode([2**15]),
-    "decode of 64 at 4k": _decode([4000] * 64),
+def _decode(prompts: list[Tokens], engine: Engine, turn: int) -> float:
+    if turn == 0:  # from then on the prefix cache holds the prompts
+        engine.seconds(prompts, 1)
+    return _decode_rate(engine.seconds, prompts, _DECODED_TOKENS)
+
+
+DECODES = {
+    "decode of 1 at 32k": draw_prompts("one", [2**15]),
+    "decode of 64 at 4k": draw_prompts("many", [4000] * 64),
 }
+WORKLOADS: dict[str, Callable[[Engine, int], float]] = {
+    "prefill of 32k": _prefill,
+    **{name: functools.partial(_decode, x) for name, x in DECODES.items()},
+}
+
+
+def busy_rate(engine: Engine, prompts: list[Tokens]) -> float:
+    """The tokens a second of a decode that never waited for the host."""
+    engine.seconds(prompts, 1)
+    return _decode_rate(engine.busy_seconds, prompts, _PROFILED_TOKENS)
 
 
 def rates(engines: Sequence[Engine], turns: int = _TURNS) -> dict[str, list[float]]:
@@ -152,7 +163,7 @@ def main() -> None:
     parser.add_argument("engine", choices=("vllm", "sglang"))
     parser.add_argument("model", choices=("v4", "glm"))
     parser.add_argument("--heads", type=int, choices=(16, 32, 64), default=64)
-    parser.add_argument("--layers", type=int, default=24, help="with few, the host sets the pace of a decode")
+    parser.add_argument("--layers", type=int, default=16, help="with few, the host sets the pace of a decode")
     parser.add_argument("--cache", choices=("fp8", "bf16"), default="fp8")
     parser.add_argument("--speculative", action="store_true")
     setup = Setup(**vars(parser.parse_args()))
@@ -166,7 +177,8 @@ def main() -> None:
         for name, (our_rate, their_rate) in rates([ours, theirs]).items():
             print(f"{name}: {our_rate:.0f} tokens a second against {their_rate:.0f}, so {our_rate / their_rate:.2f}")
         print(f"Peak memory: {peak_bytes(ours) / 2**30:.2f} GiB against {peak_bytes(theirs) / 2**30:.2f}")
-        # The profiler slows every later launch.
+        for name, prompts in DECODES.items():
+            print(f"{name}, by the GPU's busy time: {busy_rate(ours, prompts) / busy_rate(theirs, prompts):.2f}")
         print("Kernels with us:", ours.calls(), "\nWithout us:", theirs.calls())
         ours.ask("on_the_model", "zero_attention")
         print("Without attention they differ by", differences(ours.completions(), expected))

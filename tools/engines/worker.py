@@ -1,5 +1,7 @@
 """One engine in a process of its own, which does what `compare` asks for over a socket."""
 
+import collections
+import functools
 import gzip
 import json
 import os
@@ -16,15 +18,17 @@ import torch
 from engines import models
 
 Tokens = list[int]
+Kernels = tuple[dict[str, int], float]
+"""How often each kernel ran, and the seconds in which any did."""
 SETUP, _MAILBOX = "ATTN_ENGINE_SETUP", "ATTN_ENGINE_MAILBOX"
-_STEP_TOKENS, _CACHE_TOKENS, _GRAPHS = 8192, 2**19 - 2**17, [1, 8, 64]
+_STEP_TOKENS, _CACHE_TOKENS, _GRAPHS = 8192, 5 * 2**16, [1, 8, 64]
 
 
 class Setup(NamedTuple):
     engine: str
     model: str
     heads: int = 64
-    layers: int = 8
+    layers: int = 16
     cache: str = "fp8"
     speculative: bool = False
 
@@ -35,14 +39,13 @@ class Completion(NamedTuple):
     prompt_logprobs: list[float]
 
 
-def _kernels(trace: Path) -> dict[str, tuple[int, float]]:
-    """How often each kernel ran, and for how many microseconds in all."""
-    found: dict[str, tuple[int, float]] = {}
-    for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]:
-        if event.get("cat") == "kernel":
-            count, total = found.get(event["name"], (0, 0))
-            found[event["name"]] = count + 1, total + event["dur"]
-    return found
+def _kernels(trace: Path) -> Kernels:
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    kernels = [(each["ts"], each["dur"], each["name"]) for each in events if each.get("cat") == "kernel"]
+    busy, reached = 0.0, 0.0
+    for start, duration, _ in sorted(kernels):  # they can overlap
+        busy, reached = busy + max(0, start + duration - max(start, reached)), max(reached, start + duration)
+    return dict(collections.Counter(name for *_, name in kernels)), busy / 1e6
 
 
 def _take_peak(_: torch.nn.Module) -> int:
@@ -106,7 +109,7 @@ class Vllm:
             for out in result.outputs
         ]
 
-    def profile(self, prompts: list[Tokens], count: int) -> dict[str, tuple[int, float]]:
+    def profile(self, prompts: list[Tokens], count: int) -> Kernels:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             self.generate(prompts, count)
         profiler.export_chrome_trace(str(self._folder / "trace.json.gz"))
@@ -114,6 +117,20 @@ class Vllm:
 
     def on_the_model(self, name: str) -> object:
         return self._llm.apply_model(_ON_THE_MODEL[name])[0]
+
+
+def _pad_heads_as_a_rank_does() -> None:
+    """SGLang's kernels for V4 need 64 heads, but it pads fewer only under tensor parallelism."""
+    from sglang.srt.models.deepseek_v4 import MqaAttentionBase
+
+    def as_a_rank(layer: Any, method: Callable[..., Any], *arguments: Any) -> Any:
+        layer.attn_tp_size = 2
+        result = method(layer, *arguments)
+        layer.attn_tp_size = 1
+        return result
+
+    for name in ("_kernel_num_heads", "_local_attn_sink"):
+        setattr(MqaAttentionBase, name, functools.partialmethod(as_a_rank, getattr(MqaAttentionBase, name)))
 
 
 class Sglang:
@@ -161,6 +178,8 @@ class Sglang:
             return flush(scheduler, *arguments, **options)
 
         Scheduler.flush_cache = answer_and_flush
+        if not os.environ["ATTN_REPLACE"]:
+            _pad_heads_as_a_rank_does()
 
     def generate(self, prompts: list[Tokens], count: int, scored: bool = False) -> list[Completion]:
         results = self._engine.generate(
@@ -175,7 +194,7 @@ class Sglang:
 
         return [Completion(each["output_ids"], of(each, "output"), of(each, "input")) for each in results]
 
-    def profile(self, prompts: list[Tokens], count: int) -> dict[str, tuple[int, float]]:
+    def profile(self, prompts: list[Tokens], count: int) -> Kernels:
         folder = tempfile.mkdtemp(dir=self._folder)
         self._engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False, record_shapes=False)
         self.generate(prompts, count)
