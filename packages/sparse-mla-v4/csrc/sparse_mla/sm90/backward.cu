@@ -250,7 +250,7 @@ class QuerySide {
       statistics[2] = exists ? delta * p_.scale : 0;
       if (exists) p_.deltas[place] = delta;
     }
-    announce<Event::kStatistics>();
+    await<Event::kStatistics>();
   }
 
   // dQ += dS K.

@@ -45,17 +45,17 @@ struct BackwardMemory {
   float4 statistics[kGroupHeads / 2];  // the denominators of two heads, and their deltas
 };
 
-// What one side announces and the other awaits.
+// What one side announces, or both await. They do so in different places, which the aligned forms forbid.
 enum class Event { kLanded = 1, kStatistics, kGradScores, kHeadsAreFree, kKeysAreFree };
 
 template <Event kEvent>
 __device__ void announce() {
-  asm volatile("bar.arrive %0, %1;" ::"n"(int(kEvent)), "n"(kThreads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"n"(int(kEvent)), "n"(kThreads) : "memory");
 }
 
 template <Event kEvent, int kCount = kThreads>
 __device__ void await() {
-  asm volatile("bar.sync %0, %1;" ::"n"(int(kEvent)), "n"(kCount) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(int(kEvent)), "n"(kCount) : "memory");
 }
 
 }  // namespace attn::mla
