@@ -63,9 +63,16 @@ def triton(*_):
 def cute(toolchain, _):
     with tempfile.TemporaryDirectory() as folder:
         options = "-std=c++20", "-w", "-DNDEBUG", "--expt-relaxed-constexpr", f"-I{toolchain.includes[0]}"
-        run(
-            toolchain.nvcc, *options, "-arch=compute_100a", "-ptx", HERE / "cute_product.cu", "-o", f"{folder}/cute.ptx"
-        )
+        for name in ("cute_product", "cute_scaled_product"):
+            run(
+                toolchain.nvcc,
+                *options,
+                "-arch=compute_100a",
+                "-ptx",
+                HERE / f"{name}.cu",
+                "-o",
+                f"{folder}/{name}.ptx",
+            )
         assemble(folder)
 
 

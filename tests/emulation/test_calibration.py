@@ -11,6 +11,10 @@ from attn_core import block_sparse_attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("timing", TIMINGS)]
 _MAX_DYNAMIC_SHARED_SIZE = 8
+CUTE = {
+    "cute_product": Form("bf16", 128, 128, 64, ctas=2),
+    "cute_scaled_product": Form("fp8e4nv", 256, 256, 128, ctas=2, is_scaled=True),
+}
 
 
 def pointers(*tensors):
@@ -44,28 +48,26 @@ def test_tritons_products(name, dtype, major, timing, record_property):
     assert error == 0
 
 
-def operand(dtype, rows, channels):
+def operand(form, rows):
     """Its values, and what is stored of them: codes and scales."""
-    if dtype == "u8":
-        codes, exponents = torch.randint(16, (rows, channels)), torch.randint(126, 129, (rows, channels // 32))
-        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
-        stored = (codes[:, ::2] | codes[:, 1::2] << 4).byte(), exponents.byte()
-        return values * 2.0 ** (exponents - 127).repeat_interleave(32, 1), *(x.cuda() for x in stored)
-    values = torch.randint(-15, 16, (rows, channels)) / 4
-    codes = values.to(torch.bfloat16 if dtype == "bf16" else torch.float8_e4m3fn).cuda()
-    return values, codes, codes
+    if form.dtype == "u8":
+        nibbles = torch.randint(16, (rows, form.k))
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles % 8] * (1 - nibbles // 8 * 2)
+        codes = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).byte()
+    else:
+        values = torch.randint(-15, 16, (rows, form.k)) / 4
+        codes = values.to(torch.bfloat16 if form.dtype == "bf16" else torch.float8_e4m3fn)
+    powers = torch.randint(-1, 2, (rows, form.k // 32)) * form.is_scaled
+    return values * 2.0 ** powers.repeat_interleave(32, 1), codes.cuda(), (powers + 127).byte().cuda()
 
 
-@pytest.mark.parametrize("name", [*FORMS, "cute"])
+@pytest.mark.parametrize("name", [*FORMS, *CUTE])
 def test_single_products(name, timing, record_property):
     """The numbers have so few bits that every sum is exact."""
-    (dtype, m, n, k, ctas), clusters = FORMS.get(name, Form("bf16", 128, 128, 64, ctas=2)), 150
-    cubin, kernel = (
-        built(f"{name}-{timing}.cubin"),
-        "pair" if name == "cute" else "scaled" if dtype == "u8" else "plain",
-    )
+    (_, m, n, _, ctas, is_scaled), clusters = (form := (FORMS | CUTE)[name]), 150
+    cubin, kernel = built(f"{name}-{timing}.cubin"), "pair" if name in CUTE else "scaled" if is_scaled else "plain"
     torch.manual_seed(0)
-    (a, a_codes, a_scales), (b, b_codes, b_scales) = operand(dtype, clusters * m, k), operand(dtype, n, k)
+    (a, a_codes, a_scales), (b, b_codes, b_scales) = operand(form, clusters * m), operand(form, n)
     out = torch.full((clusters * m, n), torch.nan, device="cuda")
     arguments = pointers(a_codes, b_codes, a_scales, b_scales, out)
     launch(cubin, kernel, clusters * ctas, [*arguments, ctypes.c_void_p(), ctypes.c_void_p()])

@@ -11,11 +11,13 @@ class Form(NamedTuple):
     n: int
     k: int
     ctas: int = 1
+    is_scaled: bool = False
 
 
 FORMS = {
     **{f"e4m3-{m}x{n}": Form("fp8e4nv", m, n, 128) for m, n in ((64, 16), (64, 64), (64, 128), (128, 64), (128, 128))},
-    **{f"mxfp4-128x{n}": Form("u8", 128, n, 256) for n in (64, 128)},
+    **{f"mxfp4-128x{n}": Form("u8", 128, n, 256, is_scaled=True) for n in (64, 128)},
+    "mxfp8-128x64": Form("fp8e4nv", 128, 64, 128, is_scaled=True),
     "bf16-pair-128x256": Form("bf16", 128, 256, 64, ctas=2),
 }
 
@@ -31,11 +33,13 @@ if __name__ == "__main__":
     @triton.jit
     def scaled(a, b, a_scales, b_scales, out, m: tl.constexpr, n: tl.constexpr, k: tl.constexpr):
         rows, columns = tl.program_id(0) * m + tl.arange(0, m)[:, None], tl.arange(0, n)
-        codes, blocks = tl.arange(0, k // 2), tl.arange(0, k // 32)
-        x, y = tl.load(a + rows * (k // 2) + codes), tl.load(b + columns * (k // 2) + codes[:, None])
+        kind: tl.constexpr = "e2m1" if a.dtype.element_ty == tl.uint8 else "e4m3"
+        width: tl.constexpr = k // 2 if kind == "e2m1" else k
+        codes, blocks = tl.arange(0, width), tl.arange(0, k // 32)
+        x, y = tl.load(a + rows * width + codes), tl.load(b + columns * width + codes[:, None])
         of_x = tl.load(a_scales + rows * (k // 32) + blocks)
         of_y = tl.load(b_scales + columns[:, None] * (k // 32) + blocks)
-        tl.store(out + rows * n + columns, tl.dot_scaled(x, of_x, "e2m1", y, of_y, "e2m1"))
+        tl.store(out + rows * n + columns, tl.dot_scaled(x, of_x, kind, y, of_y, kind))
 
     @gluon.jit
     def places(rows: gl.constexpr, columns: gl.constexpr, row_stride, column_stride, layout: gl.constexpr):
@@ -68,10 +72,10 @@ if __name__ == "__main__":
         loaded: gl.constexpr = blackwell.get_tmem_reg_layout(gl.float32, (m, n), held, 4, "16x256b", by_row)
         gl.store(out + gl.program_id(0) * m * n + places(m, n, n, 1, loaded), sums.load(loaded))
 
-    for name, (dtype, *sizes, ctas) in FORMS.items():
+    for name, (dtype, *sizes, ctas, is_scaled) in FORMS.items():
         pointers = {"a": dtype, "b": dtype, "a_scales": "u8", "b_scales": "u8", "out": "fp32"}
         signature = {**{each: f"*{kind}" for each, kind in pointers.items()}, **dict.fromkeys("mnk", "constexpr")}
-        source, kernel = (triton.compiler.ASTSource, scaled) if dtype == "u8" else (GluonASTSource, plain)
+        source, kernel = (triton.compiler.ASTSource, scaled) if is_scaled else (GluonASTSource, plain)
         aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
         compiled = triton.compile(
             source(kernel, signature, dict(zip("mnk", sizes, strict=True)), aligned),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _NAN = "0x7fff7fff"
-_KINDS = ("f16", "f8f6f4", "mxf4")  # in the order of state.cuh
+_KINDS = ("f16", "f8f6f4", "mxf4", "mxf8f6f4")  # in the order of state.cuh
 _SHARED_OFFSET = 0xFFFFFF  # of a generic address, or one in a cluster
 
 
@@ -172,6 +172,7 @@ FORMS: dict[str, Callable[[Replacement], None]] = {
     r"tcgen05.mma(.ws)?.cta_group::1.kind::f16": _multiply,
     r"tcgen05.mma.cta_group::2.kind::f16": _multiply,
     r"tcgen05.mma.cta_group::1.kind::(f8f6f4|mxf4.block_scale.scale_vec::2X)": _multiply,
+    r"tcgen05.mma.cta_group::[12].kind::mxf8f6f4.block_scale(.scale_vec::1X)?": _multiply,
     r"tcgen05.commit.cta_group::1.mbarrier::arrive::one(.shared::cluster)?.b64": _commit,
     r"tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64": _commit,
     r"nanosleep.u32": _sleep,

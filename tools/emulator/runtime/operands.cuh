@@ -24,12 +24,12 @@ struct Shape {
   __device__ uint32_t format() const { return field(bits, 7, 3); }
   __device__ bool a_is_mn_major() const { return field(bits, 15, 1); }
   __device__ bool b_is_mn_major() const { return field(bits, 16, 1); }
-  // Where in their words the two scales of a row start.
+  // Where in their words the scales of a row start.
   __device__ uint32_t a_scale_byte() const { return field(bits, 29, 2); }
   __device__ uint32_t b_scale_byte() const { return field(bits, 4, 2); }
 
   __device__ void check_types(Kind kind) const {
-    const uint32_t refused = kind == Kind::kF16 ? 0xe080604f : kind == Kind::kF8 ? 0xe081e04f : 0xa001e05f;
+    const uint32_t refused = kind == Kind::kF16 ? 0xe080604f : kind == Kind::kF8 ? 0xe081e04f : kind == Kind::kMxf4 ? 0xa001e05f : 0x8001e04f;
     require(!(bits & refused), "illegal shape: it has a bit that is reserved or not emulated");
     const bool is_fp32 = field(bits, 4, 2) == 1, are_alike = format() == field(bits, 10, 3);
     require(kind != Kind::kF16 || (is_fp32 && are_alike && format() < 2),
@@ -38,6 +38,8 @@ struct Shape {
             "illegal shape: it takes fp32 sums, and A and B of e4m3");
     require(kind != Kind::kMxf4 || (are_alike && format() == 1 && field(bits, 23, 1)),
             "illegal shape: it takes A and B of e2m1, and UE8M0 scales");
+    require(kind != Kind::kMxf8 || (are_alike && format() == 0 && field(bits, 23, 1)),
+            "illegal shape: it takes A and B of e4m3, and UE8M0 scales");
   }
 
   __device__ void check_sizes(const Product& p) const {
@@ -46,8 +48,8 @@ struct Shape {
       require(m() == 64 && (n() == 64 || n() == 128 || n() == 256),
               "illegal shape: .ws takes M = 64, and N = 64, 128 or 256");
     } else if (p.is_pair) {
-      require(m() == 128 && has_n(32), "illegal shape: a pair takes M = 128, and N = 32, 64, ... 256");
-    } else if (m() == 64 && p.kind != Kind::kMxf4 && !p.a_in_tensor_memory) {
+      require(m() == (is_scaled(p.kind) ? 256 : 128) && has_n(32), "illegal shape: a pair takes M = 128, or with scales 256, and N = 32, 64, ... 256");
+    } else if (m() == 64 && !is_scaled(p.kind) && !p.a_in_tensor_memory) {
       require(has_n(8), "illegal shape: M = 64 takes N = 8, 16, ... 256");
     } else {
       require(m() == 128 && has_n(16), "illegal shape: it takes M = 128, and N = 16, 32, ... 256");
@@ -104,7 +106,7 @@ __device__ inline float dot(uint32_t a, uint32_t b, Kind kind, uint32_t format) 
     return total;
   };
   const auto half = [](uint32_t x) { return __half2float(__ushort_as_half(x)); };
-  if (kind == Kind::kF8) return sum(8, [](uint32_t x) { return __half2float(__nv_cvt_fp8_to_halfraw(x, __NV_E4M3)); });
+  if (kind == Kind::kF8 || kind == Kind::kMxf8) return sum(8, [](uint32_t x) { return __half2float(__nv_cvt_fp8_to_halfraw(x, __NV_E4M3)); });
   // The two exponent bits of e2m1 go to the bottom of fp16's, whose bias is 14 more.
   if (kind == Kind::kMxf4) return sum(4, [&](uint32_t x) { return half(x % 8 << 9 | x / 8 << 15) * 0x1p14f; });
   return format ? sum(16, [](uint32_t x) { return __uint_as_float(x << 16); }) : sum(16, half);

@@ -5,9 +5,9 @@
 
 namespace emulator {
 
-// With .ws, and in each CTA of a pair, 64 rows take all lanes: the second half of N lies in lanes 64-127.
+// With .ws, and in each CTA of a pair with M = 128, 64 rows take all lanes: the second half of N lies in lanes 64-127.
 // A lane multiplies the A that it holds itself.
-__device__ inline bool is_in_halves(const Product& p) { return p.is_ws || p.is_pair; }
+__device__ inline bool is_in_halves(const Product& p) { return p.is_ws || (p.is_pair && Shape{p.shape}.m() == 128); }
 __device__ inline uint32_t columns_of(const Product& p) { return Shape{p.shape}.n() >> is_in_halves(p); }
 
 __device__ inline void check_input(const Product& p, uint64_t address, uint32_t columns) {
@@ -24,15 +24,15 @@ __device__ inline void check(const Product& p) {
   Matrix{p.b, shape.b_is_mn_major()}.check();
   require(p.sums >> 16 == 0, "the sums of a product start outside lane 0");
   for (uint32_t rank = 0; rank <= p.is_pair; ++rank) require_allocated(p.sums, columns_of(p), state(rank));
-  if (p.kind == Kind::kMxf4) check_input(p, p.a_scales, kLanes / 32), check_input(p, p.b_scales, (shape.n() + 31) / 32);
+  if (is_scaled(p.kind)) check_input(p, p.a_scales, kLanes / 32), check_input(p, p.b_scales, (shape.n() + 31) / 32);
   if (!p.a_in_tensor_memory) return Matrix{p.a, shape.a_is_mn_major()}.check();
   require(p.kind == Kind::kF16 && !shape.a_is_mn_major(), "illegal shape: A in tensor memory has 16 bits, K-major");
   check_input(p, p.a, kRowWords);
 }
 
 // Each quarter of the lanes reads its own copy of the scales: that of row r is in its lane r % 32, r / 32 columns on.
-__device__ inline uint32_t scale_word(uint32_t scales, uint32_t lane, uint32_t row) {
-  return live(state().cells[scales + row / 32][lane / 32 * 32 + row % 32]);
+__device__ inline uint32_t scale_word(uint32_t rank, uint32_t scales, uint32_t lane, uint32_t row) {
+  return live(state(rank).cells[scales + row / 32][lane / 32 * 32 + row % 32]);
 }
 
 __device__ inline float scaled(float x, uint32_t one, uint32_t other) {
@@ -56,8 +56,7 @@ __device__ __noinline__ void multiply(const Product p, uint32_t rank, uint32_t l
     a = Matrix{p.a, shape.a_is_mn_major(), rank}.row(row);
   }
   // Each CTA of a pair holds one half of B.
-  const Matrix b{p.b, shape.b_is_mn_major(), lane / 64};
-  const uint32_t columns = columns_of(p), first_row = p.is_ws ? lane / 64 * columns : 0;
+  const uint32_t columns = columns_of(p), first_row = is_in_halves(p) ? lane / 64 * columns : 0, held = shape.n() >> p.is_pair;
   for (uint32_t first = 0; first < columns; first += kAtOnce) {
     float sums[kAtOnce];
 #pragma unroll
@@ -66,14 +65,15 @@ __device__ __noinline__ void multiply(const Product p, uint32_t rank, uint32_t l
     }
 #pragma unroll
     for (uint32_t i = 0; i < kAtOnce; ++i) {
-      const Row other = b.row(first_row + first + i);
+      const Row other = Matrix{p.b, shape.b_is_mn_major(), (first_row + first) / held}.row((first_row + first) % held + i);
       float halves[2] = {};
 #pragma unroll
       for (uint32_t j = 0; j < kRowWords; ++j) halves[j / 4] += dot(a.words[j], other.words[j], kKind, shape.format());
 #pragma unroll
-      for (uint32_t j = 0; j < 2 && kKind == Kind::kMxf4; ++j) {
-        halves[j] = scaled(halves[j], field(scale_word(p.a_scales, lane, row), 8 * (shape.a_scale_byte() + j), 8),
-                           field(scale_word(p.b_scales, lane, first + i), 8 * (shape.b_scale_byte() + j), 8));
+      for (uint32_t j = 0; j < 2 && is_scaled(kKind); ++j) {
+        const uint32_t byte = kKind == Kind::kMxf4 ? j : 0;
+        halves[j] = scaled(halves[j], field(scale_word(rank, p.a_scales, lane, row), 8 * (shape.a_scale_byte() + byte), 8),
+                           field(scale_word(rank, p.b_scales, lane, first + i), 8 * (shape.b_scale_byte() + byte), 8));
       }
       sums[i] += halves[0] + halves[1];
     }
@@ -86,6 +86,7 @@ __device__ inline void multiply(const Product& p, uint32_t rank, uint32_t lane) 
   if (p.kind == Kind::kF16) multiply<Kind::kF16>(p, rank, lane);
   if (p.kind == Kind::kF8) multiply<Kind::kF8>(p, rank, lane);
   if (p.kind == Kind::kMxf4) multiply<Kind::kMxf4>(p, rank, lane);
+  if (p.kind == Kind::kMxf8) multiply<Kind::kMxf8>(p, rank, lane);
 }
 
 }  // namespace emulator

@@ -58,7 +58,8 @@ __device__ void emulator_land_stores(uint32_t is_delayed) {
 __device__ void emulator_multiply(uint64_t a, uint64_t b, uint32_t sums, uint32_t shape, uint32_t a_scales,
                                   uint32_t b_scales, uint32_t kind, uint32_t is_ws, uint32_t is_pair,
                                   uint32_t a_in_tensor_memory, uint32_t accumulates, uint32_t is_delayed) {
-  issue({a, b, sums, shape, a_scales, b_scales, Kind(kind), bool(is_ws), bool(is_pair), bool(a_in_tensor_memory),
+  constexpr uint32_t kAddress = 0x3fffffff;  // CuTe leaves the number of a scale's byte in the highest bits
+  issue({a, b, sums, shape, a_scales & kAddress, b_scales & kAddress, Kind(kind), bool(is_ws), bool(is_pair), bool(a_in_tensor_memory),
          bool(accumulates)},
         is_delayed);
 }

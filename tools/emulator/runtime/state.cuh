@@ -11,7 +11,9 @@ inline constexpr uint32_t kLanes = 128, kColumns = 512, kUnit = 32, kMostThreads
 inline constexpr uint32_t kSlots = 272;  // at least the CTAs that wait for each other
 inline constexpr uint32_t kQueued = 64, kCopies = 1024, kBuckets = 1024, kLogged = 512;
 
-enum class Kind : uint8_t { kF16, kF8, kMxf4 };
+enum class Kind : uint8_t { kF16, kF8, kMxf4, kMxf8 };
+
+__device__ constexpr bool is_scaled(Kind kind) { return kind == Kind::kMxf4 || kind == Kind::kMxf8; }
 
 struct Product {
   uint64_t a, b;  // descriptors; `a` may be an address in tensor memory
