@@ -163,7 +163,6 @@ def _from_images(name: str, modules: Iterable[str], archs: tuple[str, ...], evid
     ]
 
 
-(_SM100_LOGITS,) = _from_images("v4.sm100", ("index_logits",), _BLACKWELL, Evidence.EMULATED)
 TRITON_LOGITS = replace(
     TRITON,
     name="v4.triton",
@@ -198,8 +197,7 @@ PLUGIN = Plugin(
         TRITON_LOGITS,
         *TRITON_TRAINING,
         *_from_images("v4.sm90", _KERNELS, ("sm90",), Evidence.HARDWARE),
-        replace(_SM100_LOGITS, supports=replace(_SM100_LOGITS.supports, dims={**_LOGITS.dims, "index_heads": (64,)})),
-        *_from_images("v4.sm100", ("gemm",), _BLACKWELL, Evidence.EMULATED),
+        *_from_images("v4.sm100", ("index_logits", "gemm"), _BLACKWELL, Evidence.EMULATED),
         *_from_images("v4.sm80", ("index_logits",), _WARP_MMA, Evidence.SAME_SOURCE),
         *_from_images("v4.cuda", ("topk", "rows"), _OTHER_ARCHS, Evidence.SAME_SOURCE),
     ),

@@ -28,6 +28,15 @@ struct TmaParams : LogitsParams {
   }
 };
 
+// Calls `run<kHeads, kIsMxfp4>()`.
+void with_heads_and_codes(int heads, const TmaParams& p, auto run) {
+  if (p.q_scales) {
+    heads == 32 ? run.template operator()<32, true>() : run.template operator()<64, true>();
+  } else {
+    heads == 32 ? run.template operator()<32, false>() : run.template operator()<64, false>();
+  }
+}
+
 // Follows the barriers' initialisation.
 __device__ inline void start(const TmaParams& p) {
   if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&p.q_map), cute::prefetch_tma_descriptor(&p.codes_map);

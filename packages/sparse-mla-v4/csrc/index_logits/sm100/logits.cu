@@ -20,28 +20,29 @@
 namespace attn::v4 {
 namespace {
 
-constexpr int kHeads = 64, kTileKeys = 2 * kBoxKeys;
+constexpr int kTileKeys = 2 * kBoxKeys;
 // A warpgroup's columns.
 constexpr uint32_t kKeyScales = 128, kQueryScales = kKeyScales + 4, kGroupColumns = 160;
 
-template <int kGroups, int kQueries>
+// A warpgroup has kWidth heads, of all its queries.
+template <int kGroups, int kWidth>
 struct Memory {
   // A stage is refilled kStages - kAhead tiles after its use, so that warpgroups can drift apart.
   // No more CTAs fit into an SM than its tensor memory has room for.
   static constexpr uint32_t kStages = kGroups == 1 ? 5 : 10, kAhead = kGroups == 1 ? 4 : 7;
   static constexpr int kColumns = kGroups == 1 ? 256 : 512;
 
-  Panel<kQueries * kHeads> q[kGroups];
+  Panel<kWidth> q[kGroups];
   Panel<kBoxKeys> keys[kStages][2];
   uint32_t scales[kStages][kTileKeys], tensor_memory;
   SchedulerMemory scheduler;
   Barrier q_ready, filled[kStages], free[kStages], summed[kGroups];
 };
 
-template <int kGroups, int kQueries, bool kIsMxfp4>
+template <int kGroups, int kWidth, int kHeads, bool kIsMxfp4>
 class Scorer {
-  using Shared = Memory<kGroups, kQueries>;
-  static constexpr int kAhead = Shared::kAhead;
+  using Shared = Memory<kGroups, kWidth>;
+  static constexpr int kAhead = Shared::kAhead, kQueries = kWidth / kHeads;
 
  public:
   __device__ Scorer(const TmaParams& params, Shared& shared)
@@ -79,11 +80,11 @@ class Scorer {
     }
     __syncwarp();
     if constexpr (kIsMxfp4) {
-      const auto words = [&](int query) {
-        return p_.q_scales + int64_t{first_row + min(int(group()) * kQueries + query, rows - 1)} * kHeads + lane_id();
+      const auto word = [&](int column) {
+        const int query = min(int(group()) * kQueries + column / kHeads, rows - 1);
+        return p_.q_scales[int64_t{first_row + query} * kHeads + column % kHeads + lane_id()];
       };
-      const uint32_t *one = words(0), *other = words(kQueries - 1);
-      tcgen05::store(columns_ + tcgen05::own_lanes() + kQueryScales, {one[0], one[32], other[0], other[32]});
+      tcgen05::store(columns_ + tcgen05::own_lanes() + kQueryScales, {word(0), word(32), word(64), word(96)});
     }
   }
 
@@ -111,10 +112,9 @@ class Scorer {
     for (int step = 0; step < (kIsMxfp4 ? 2 : 4); ++step) {
       const uint64_t a = wgmma::advance(keys, 32 * step), b = wgmma::advance(heads, 32 * step);
       if constexpr (kIsMxfp4) {
-        tcgen05::mma_mxfp4<kQueries * kHeads>(columns_, a, b, columns_ + kKeyScales, columns_ + kQueryScales, step,
-                                              step > 0);
+        tcgen05::mma_mxfp4<kWidth>(columns_, a, b, columns_ + kKeyScales, columns_ + kQueryScales, step, step > 0);
       } else {
-        tcgen05::mma<cutlass::float_e4m3_t, kTileKeys, kQueries * kHeads>(columns_, a, b, step > 0);
+        tcgen05::mma<cutlass::float_e4m3_t, kTileKeys, kWidth>(columns_, a, b, step > 0);
       }
     }
     tcgen05::commit(shared_.summed[group()]);
@@ -139,7 +139,7 @@ class Scorer {
     shared_.free[stage].arrive();
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
-      float x[kQueries * kHeads / 2];
+      float x[kWidth / 2];
       tcgen05::load_fragment(own + (16 * half << 16), x);
       queries_.store(x, half ? scales[1] : scales[0], tile * kTileKeys + key + 16 * half);
     }
@@ -151,9 +151,9 @@ class Scorer {
   Queries<kQueries, kHeads> queries_;
 };
 
-template <int kGroups, int kQueries, bool kIsMxfp4>
+template <int kGroups, int kWidth, int kHeads, bool kIsMxfp4>
 __global__ void __launch_bounds__(128 * kGroups, 1) index_logits(const __grid_constant__ TmaParams p) {
-  using Shared = Memory<kGroups, kQueries>;
+  using Shared = Memory<kGroups, kWidth>;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   const uint32_t thread = threadIdx.x;
@@ -164,26 +164,24 @@ __global__ void __launch_bounds__(128 * kGroups, 1) index_logits(const __grid_co
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   tcgen05::sync(0, 128 * kGroups);
   start(p);
-  Scorer<kGroups, kQueries, kIsMxfp4>(p, shared).run();
+  Scorer<kGroups, kWidth, kHeads, kIsMxfp4>(p, shared).run();
   tcgen05::sync(0, 128 * kGroups);
   if (thread < 32) tcgen05::free<Shared::kColumns>(shared.tensor_memory);
 }
 
-template <int kGroups, int kQueries>
-void launch_ctas(const Target& target, int ctas, const TmaParams& params) {
-  constexpr int kThreads = 128 * kGroups, kBytes = sizeof(Memory<kGroups, kQueries>);
-  if (params.q_scales) {
-    launch<index_logits<kGroups, kQueries, true>, kThreads, kBytes, kChained>(target, ctas, params);
-  } else {
-    launch<index_logits<kGroups, kQueries, false>, kThreads, kBytes, kChained>(target, ctas, params);
-  }
+template <int kGroups, int kWidth>
+void launch_ctas(const Target& target, int ctas, int heads, const TmaParams& params) {
+  with_heads_and_codes(heads, params, [&]<int kHeads, bool kIsMxfp4>() {
+    constexpr int kBytes = sizeof(Memory<kGroups, kWidth>);
+    launch<index_logits<kGroups, kWidth, kHeads, kIsMxfp4>, 128 * kGroups, kBytes, kChained>(target, ctas, params);
+  });
 }
 
 }  // namespace
 
 void launch_logits(const Target& target, int ctas, int heads, int columns, const LogitsParams& params) {
-  const auto run = columns == 64 ? launch_ctas<1, 1> : columns == 128 ? launch_ctas<1, 2> : launch_ctas<3, 2>;
-  run(target, ctas, TmaParams::of(params, heads, columns));
+  const auto run = columns == 64 ? launch_ctas<1, 64> : columns == 128 ? launch_ctas<1, 128> : launch_ctas<3, 128>;
+  run(target, ctas, heads, TmaParams::of(params, heads, columns));
 }
 
 }  // namespace attn::v4

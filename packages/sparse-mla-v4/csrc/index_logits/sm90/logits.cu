@@ -160,15 +160,10 @@ __global__ void __launch_bounds__(128 * kGroups, 4 / kGroups) index_logits(const
 
 template <int kGroups, int kColumns>
 void launch_ctas(const Target& target, int ctas, int heads, const TmaParams& params) {
-  const auto run = [&]<int kHeads, bool kIsMxfp4>() {
+  with_heads_and_codes(heads, params, [&]<int kHeads, bool kIsMxfp4>() {
     constexpr int kBytes = sizeof(Memory<kGroups, kColumns, kIsMxfp4>);
     launch<index_logits<kGroups, kColumns, kHeads, kIsMxfp4>, 128 * kGroups, kBytes, kChained>(target, ctas, params);
-  };
-  if (params.q_scales) {
-    heads == 32 ? run.template operator()<32, true>() : run.template operator()<64, true>();
-  } else {
-    heads == 32 ? run.template operator()<32, false>() : run.template operator()<64, false>();
-  }
+  });
 }
 
 }  // namespace
