@@ -9,6 +9,8 @@
 
 #include "attn/sm90/barrier.cuh"
 
+#include <cute/arch/cluster_sm90.hpp>
+
 namespace attn::tcgen05 {
 
 using Major = cute::UMMA::Major;
@@ -38,6 +40,24 @@ __device__ inline void sync(uint32_t number, uint32_t threads) {
   before_barrier();
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
   after_barrier();
+}
+
+// Of all threads of the CTA, or of the pair.
+template <int kCtas>
+__device__ void sync_cluster() {
+  before_barrier();
+  __syncthreads();
+  if (kCtas > 1) cute::cluster_sync();
+  after_barrier();
+}
+
+// A warp's one arrival at the barrier in the CTA that issues the MMAs.
+template <int kCtas>
+__device__ void report(Barrier& barrier) {
+  before_barrier();
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) kCtas == 1 ? barrier.arrive() : barrier.arrive_in(0);
+  __syncwarp();
 }
 
 // The first lane that this warp reaches, as an address.
@@ -97,6 +117,13 @@ __device__ void mma_halves(uint32_t sum, A a, uint64_t b, bool accumulates) {
   if constexpr (sizeof(A) == 8 && kCtas == 2) ATTN_MMA(".cta_group::2.kind::f16", "%1, %2, %3, p", "l");
 }
 
+// One MMA of 128 x kN x 16, with A and the sums as in `mma_halves` for twice that N. All lanes take the same B.
+template <class T, Major kMajorOfB, int kN>
+__device__ void mma_whole(uint32_t sum, uint32_t a, uint64_t b, bool accumulates) {
+  const uint32_t shape = cute::UMMA::make_instr_desc<T, T, float, 128, kN, Major::K, kMajorOfB>().desc_;
+  ATTN_MMA(".cta_group::1.kind::f16", "[%1], %2, %3, p", "r");
+}
+
 // Over 32 bytes of each row, both K-major. With kM = 64, the rows take the first 16 lanes of each warp.
 template <class T, int kM, int kN>
 __device__ void mma(uint32_t sum, uint64_t a, uint64_t b, bool accumulates) {
@@ -117,6 +144,26 @@ __device__ void mma_mxfp4(uint32_t sum, uint64_t a, uint64_t b, uint32_t a_scale
   const uint32_t shape = described.desc_;
   ATTN_MMA(".cta_group::1.kind::mxf4.block_scale.scale_vec::2X", "%1, %2, %3, [%5], [%6], p", "l", "r"(a_scales),
            "r"(b_scales));
+}
+
+// Likewise for 128 rows of e4m3 in each CTA, with one `byte` of those words. In a pair each CTA has half of B, but all
+// of B's scales.
+template <int kN, int kCtas>
+__device__ void mma_scaled(uint32_t sum, uint64_t a, uint64_t b, uint32_t a_scales, uint32_t b_scales, int byte,
+                           bool accumulates) {
+  using Code = cutlass::float_e4m3_t;
+  using Scale = cutlass::float_ue8m0_t;
+  auto described =
+      cute::UMMA::make_instr_desc_block_scaled<Code, Code, float, Scale, 128 * kCtas, kN, Major::K, Major::K>();
+  described.a_sf_id_ = described.b_sf_id_ = byte;
+  const uint32_t shape = described.desc_;
+  if constexpr (kCtas == 1) {
+    ATTN_MMA(".cta_group::1.kind::mxf8f6f4.block_scale", "%1, %2, %3, [%5], [%6], p", "l", "r"(a_scales),
+             "r"(b_scales));
+  } else {
+    ATTN_MMA(".cta_group::2.kind::mxf8f6f4.block_scale", "%1, %2, %3, [%5], [%6], p", "l", "r"(a_scales),
+             "r"(b_scales));
+  }
 }
 
 #undef ATTN_MMA

@@ -50,8 +50,9 @@ def test_the_blackwell_image(tmp_path):
         ("mla_sm100.*Li1E", 2, "UTCHMMA.WS"),
         ("mla_sm100.*Li2E", 2, "UTCHMMA.2CTA"),
         ("v4_(linear|root)", 7, "UTCQMMA"),
-        ("index_logits.*Lb0", 3, "UTCQMMA"),
-        ("index_logits.*Lb1", 3, "UTCOMMA"),
+        ("v4_linear.*ScaledTileILi2E", 1, "UTCQMMA.2CTA"),
+        ("index_logits.*Lb0", 6, "UTCQMMA"),
+        ("index_logits.*Lb1", 6, "UTCOMMA"),
     ]:
         kernels = [code for code in functions if re.search(name, code.partition("\n")[0])]
         assert len(kernels) == count, name

@@ -77,3 +77,18 @@ def test_preparing_changes_no_weight_that_matters(gpu):
 def test_a_row_of_zeros_gives_zeros(gpu):
     prepared = plain_gemms.prepare(quantized.by_block(torch.randn(128, 128)), is_grouped=False)
     assert not plain_gemms.linear(torch.zeros(2, 128).bfloat16(), *prepared).any()
+
+
+@pytest.mark.parametrize("factor", [1, 1.5], ids=["powers of two", "other scales"])
+def test_blackwell_gets_scales_by_row_where_they_are_the_same(factor, monkeypatch):
+    tensors = {
+        name: x.float() * factor if name.endswith("wo_b.scale") else x
+        for name, x in random_checkpoint(CONFIG, 0, CPU).items()
+    }
+    (layer := V4Attention(CONFIG, 0)).load_checkpoint(tensors)
+    expected = list(run(layer, 20, 1))
+    monkeypatch.setattr(plain_gemms, "device_facts", lambda _: devices.describe("10.0"))
+    layer.load_checkpoint(tensors)
+    forms = [layer._fastest(name).scales.dtype for name in ("wq_a_and_wkv", "wq_b", "wo_a", "wo_b")]
+    assert forms == [torch.float32, torch.int32, torch.int32, torch.int32 if factor == 1 else torch.float32]
+    torch.testing.assert_close(list(run(layer, 20, 1)), expected, rtol=0, atol=0)

@@ -108,7 +108,9 @@ def test_a_layer_agrees_with_hopper(config, ratio, fp8, monkeypatch, record_prop
 
     hopper = Run(layer, config, text, is_pro)
     with posing("v4-delayed", verified=True):
-        ours = Run(layer, config, text, is_pro, hopper.selections)
+        (prepared := copy.deepcopy(layer)).load_checkpoint(checkpoint)
+        ours = Run(prepared, config, text, is_pro, hopper.selections)
+    assert not fp8 or prepared._fastest("wo_b").scales.dtype == torch.int32
     assert ours.served == {name.replace("sm90", "sm100") for name in hopper.served}
     assert not any("reference" in name for name in ours.served)
     assert ("cuda_root_fusion" in ours.served) == (fp8 and ratio == 4)

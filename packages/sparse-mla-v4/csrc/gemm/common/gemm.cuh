@@ -35,6 +35,25 @@ namespace attn::v4 {
 
 inline constexpr int kScaleThreads = 64;
 
+__device__ inline void load_step(const CUtensorMap& map, Barrier& barrier, void* box, int step, int row, int group,
+                                 uint64_t hint) {
+  cute::SM90_TMA_LOAD_3D::copy(&map, barrier.handle(), hint, box, 64 * step, row, group);
+}
+
+// A flag's counter adds up its rows, once for each tile.
+__device__ inline void announce(const Gemm& p, int first, int last) {
+  const auto& [flags, counters, rows_per_flag] = p.readiness;
+  const uint32_t across = p.tiles / p.row_tiles;
+  for (int flag = rows_per_flag.div(first); flag <= rows_per_flag.div(last - 1); ++flag) {
+    const int begin = flag * rows_per_flag.divisor, end = begin + min(rows_per_flag.divisor, p.rows - begin);
+    const uint32_t mine = min(end, last) - max(begin, first);
+    cuda::atomic_ref<uint32_t, cuda::thread_scope_device> counter(counters[flag]);
+    if (counter.fetch_add(mine, cuda::memory_order_acq_rel) + mine == (end - begin) * across) {
+      cuda::atomic_ref<int, cuda::thread_scope_device>(flags[flag]).store(1, cuda::memory_order_release);
+    }
+  }
+}
+
 template <class Memory>
 struct ProducerRole : Role<Memory> {
   using Role<Memory>::Role;
@@ -49,19 +68,13 @@ struct ProducerRole : Role<Memory> {
         shared.free[stage].wait(this->lap_ ^ 1);
         if (cute::elect_one_sync()) {
           shared.filled[stage].arrive_expecting(128 * (p.loaded_rows + Tile::kColumns));
-          copy(p.x, shared.filled[stage], &shared.x[stage], step, corner.row, corner.group, kEvictNormal);
-          copy(p.weight, shared.filled[stage], &shared.weight[stage], step, corner.group * p.columns + corner.column, 0,
-               p.weight_hint);
+          load_step(p.x, shared.filled[stage], &shared.x[stage], step, corner.row, corner.group, kEvictNormal);
+          load_step(p.weight, shared.filled[stage], &shared.weight[stage], step,
+                    corner.group * p.columns + corner.column, 0, p.weight_hint);
         }
         __syncwarp();
       }
     }
-  }
-
- private:
-  __device__ static void copy(const CUtensorMap& map, Barrier& barrier, void* box, int step, int row, int group,
-                              uint64_t hint) {
-    cute::SM90_TMA_LOAD_3D::copy(&map, barrier.handle(), hint, box, 64 * step, row, group);
   }
 };
 
@@ -75,7 +88,7 @@ struct ScaleRole : Role<Memory> {
   __device__ void run(const Gemm& p, CtaRange ctas) {
     constexpr bool kIsScaled = kScaling != Scaling::kNone, kByRow = kScaling == Scaling::kByRow;
     constexpr int kRows = Tile::kRows / kScaleThreads, kWeights = kByRow ? Tile::kColumns / kScaleThreads : 1;
-    constexpr int kAhead = Tile::kGroups == 1 ? 4 : 1;  // words, since a small tile's steps are short
+    constexpr int kAhead = Tile::kIsSmall ? 4 : 1;  // words, since a small tile's steps are short
     Memory& shared = this->shared_;
     const int thread = threadIdx.x % kScaleThreads;
     for (int tile = blockIdx.x - ctas.first; tile < p.tiles; tile += ctas.blocks) {
@@ -220,25 +233,12 @@ struct StoreRole : Role<Memory> {
         cuda::ptx::cp_async_bulk_commit_group();
         cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
         shared.drained.arrive();
-        if (p.readiness.flags) announce(p, corner.row, min(corner.row + Tile::kRows, p.rows));
+        if (p.readiness.flags) {
+          cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+          announce(p, corner.row, min(corner.row + Tile::kRows, p.rows));
+        }
       }
       __syncwarp();
-    }
-  }
-
- private:
-  // A flag's counter adds up its rows, once for each tile.
-  __device__ static void announce(const Gemm& p, int first, int last) {
-    const auto& [flags, counters, rows_per_flag] = p.readiness;
-    const uint32_t across = p.tiles / p.row_tiles;
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-    for (int flag = rows_per_flag.div(first); flag <= rows_per_flag.div(last - 1); ++flag) {
-      const int begin = flag * rows_per_flag.divisor, end = begin + min(rows_per_flag.divisor, p.rows - begin);
-      const uint32_t mine = min(end, last) - max(begin, first);
-      cuda::atomic_ref<uint32_t, cuda::thread_scope_device> counter(counters[flag]);
-      if (counter.fetch_add(mine, cuda::memory_order_acq_rel) + mine == (end - begin) * across) {
-        cuda::atomic_ref<int, cuda::thread_scope_device>(flags[flag]).store(1, cuda::memory_order_release);
-      }
     }
   }
 };

@@ -1,5 +1,8 @@
 // One FP8 GEMM.
 #include "gemm.cuh"
+#if __CUDA_ARCH_LIST__ >= 1000
+#include "gemm/sm100/scaled.cuh"
+#endif
 
 namespace attn::v4 {
 namespace {
@@ -35,13 +38,18 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) v4_linear(const __grid_cons
     if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&p.x), cute::prefetch_tma_descriptor(&p.weight);
     // A later kernel that is let in early might take the SMs that a bounded launch leaves free.
     if (!params.is_bounded) admit_next();
-    if (Tile::kGroups == 1 && uniform(threadIdx.x / 32) == Tile::kThreads / 32 - 1) {
+    if (Tile::kIsSmall && uniform(threadIdx.x / 32) == Tile::kThreads / 32 - 1) {
       prefetch_weight<Tile>(p, [&] { return shared.started.test(0); });
     }
     await_turn();
     shared.started.arrive_if(threadIdx.x == 0);
   };
-  specialize_warps<Tile>(start, [&](auto& role) { role.template run<Tile, kScaling>(p, {}); });
+#if __CUDA_ARCH_LIST__ >= 1000
+  if constexpr (kScaling == Scaling::kByRow) {
+    run_scaled<Tile::kCtas>(p, start);
+  } else
+#endif
+    specialize_warps<Tile>(start, [&](auto& role) { role.template run<Tile, kScaling>(p, {}); });
 }
 
 // `tile_columns` is 0 for the large tile, which the flags need.
@@ -51,11 +59,17 @@ void linear(Tensor x, Tensor x_scales, Tensor weight, Tensor weight_scales, Tens
   const auto run = [&]<class Tile, Scaling kScaling>() {
     Params params{Gemm::of<Tile>({x, x_scales}, {weight, weight_scales}, out, band), is_bounded};
     params.gemm.readiness = {data<int>(flags), data<uint32_t>(counters), rows_per_flag};
-    const int blocks = std::min(sms, params.gemm.tiles);
-    launch<v4_linear<Tile, kScaling>, Tile::kThreads, sizeof(GemmMemory<Tile>), kChained>(target, blocks, params);
+    const int blocks = std::min(sms / Tile::kCtas, params.gemm.tiles) * Tile::kCtas;
+    launch<v4_linear<Tile, kScaling>, Tile::kThreads, sizeof(GemmMemory<Tile>), kChained, Tile::kCtas>(target, blocks,
+                                                                                                       params);
   };
   if (weight_scales.dtype().code != kDLFloat) {
+#if __CUDA_ARCH_LIST__ >= 1000
+    tile_columns || sms == 1 ? run.operator()<ScaledTile<1>, Scaling::kByRow>()
+                             : run.operator()<ScaledTile<2>, Scaling::kByRow>();
+#else
     tile_columns ? run.operator()<SmallTile<64>, Scaling::kByRow>() : run.operator()<LargeTile, Scaling::kByRow>();
+#endif
   } else if (tile_columns == 16) {
     run.operator()<SmallTile<16>, Scaling::kByBlock>();
   } else if (tile_columns == 64) {

@@ -17,7 +17,8 @@ struct Tile {
   static constexpr int kGroups = kGroups_, kWaves = kWaves_, kColumns = kColumns_;
   static constexpr int kRows = 64 * kGroups * kWaves, kConsumerThreads = 128 * kGroups,
                        kThreads = kConsumerThreads + 128;
-  static constexpr bool kIsStaged = kIsStaged_;
+  static constexpr bool kIsStaged = kIsStaged_, kIsSmall = kGroups == 1;
+  static constexpr int kCtas = 1;  // that share it
   static_assert(kColumns % 8 == 0 && (!kIsStaged || kColumns == 128), "a staged tile is two panels wide");
 };
 
@@ -72,9 +73,9 @@ struct Gemm {
     };
     const int rows = out.size(0), groups = out.ndim() == 3 ? out.size(1) : 1, columns = out.size(out.ndim() - 1);
     const int row_tiles = divide_up(rows, Tile::kRows), across = divide_up(columns, Tile::kColumns);
-    const int loaded_rows = Tile::kGroups == 1 ? std::min(rows, Tile::kRows) : Tile::kRows;
+    const int loaded_rows = Tile::kIsSmall ? std::min(rows, Tile::kRows) : Tile::kRows / Tile::kCtas;
     return {.x = map(x.values, loaded_rows),
-            .weight = map(weight.values, Tile::kColumns),
+            .weight = map(weight.values, Tile::kColumns / Tile::kCtas),
             .out_map = Tile::kIsStaged ? map(out, Tile::kRows) : CUtensorMap{},
             .x_scales = Array<const uint32_t>::of(x.scales),
             .weight_scales = Array<const uint32_t>::of(weight.scales),

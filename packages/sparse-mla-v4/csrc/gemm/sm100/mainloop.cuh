@@ -1,5 +1,5 @@
 // How the consumer warps of gemm/common/gemm.cuh multiply on SM100 and SM103. A warpgroup has 256 columns of tensor
-// memory. A weight's scales may be any fp32 numbers, so each step's sum is scaled in registers, while the next is
+// memory. A weight's scales by block may be any fp32 numbers, so each step's sum is scaled in registers, while the next is
 // computed in the other half of those columns. The warpgroup's first warp issues its MMAs.
 #pragma once
 
@@ -39,7 +39,8 @@ class Mainloop : public Role<Memory> {
 
   template <class Tile, Scaling kScaling, int kCount>
   __device__ void mainloop(const Gemm& p, float (&total)[Tile::kWaves][kCount]) {
-    constexpr bool kIsScaled = kScaling != Scaling::kNone, kByRow = kScaling == Scaling::kByRow;
+    static_assert(kScaling != Scaling::kByRow, "scaled.cuh takes those");
+    constexpr bool kIsScaled = kScaling != Scaling::kNone;
     Memory& shared = this->shared_;
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, ++count_) {
@@ -59,14 +60,13 @@ class Mainloop : public Role<Memory> {
       for (int wave = 0; wave < Tile::kWaves; ++wave) {
         // The second wait passes at once. It keeps ptxas from loading both waves first, for which it lacks registers.
         tcgen05::wait(shared.summed[warp_ / 4][count_ % 2], count_ / 2 % 2);
-        if (!kByRow && wave == 0) shared.free[stage].arrive();
+        if (wave == 0) shared.free[stage].arrive();
         if constexpr (kIsScaled) {
           float sum[kCount];
           tcgen05::load_fragment(sums(count_ % 2) + lanes(wave), sum);
-          promote<kByRow>(total[wave], sum, of_row[wave], shared.column_scales[stage]);
+          promote<false>(total[wave], sum, of_row[wave], nullptr);
         }
       }
-      if (kByRow) shared.free[stage].arrive();
     }
   }
 

@@ -31,6 +31,7 @@ class Gather {
         if (tile + kBatchTiles > last && next < p_.items) prefetch_indices(p_.item(next).row);
 #pragma unroll 1
         for (int of_batch = 0; of_batch < kBatchTiles && tile <= last; ++of_batch, ++tile) {
+          if (of_batch % kTogether != Ring::gather_group()) continue;
           copy_keys(rows, of_batch, p_.pools[tiles.pool(tile)].layout.format, tile == last);
         }
       }
@@ -51,13 +52,13 @@ class Gather {
     return is_yes;
   }
 
-  // One thread answers for the whole warpgroup.
+  // One thread answers for all that gather.
   template <class Question>
   __device__ bool ask_one_thread(Question question) {
-    if (fresh_thread() == 0) ring_.answer = both_say(question());
-    sync<NamedBarrier::kGather>();
+    if (fresh_thread() == 0 && Ring::gather_group() == 0) ring_.answer = both_say(question());
+    sync<NamedBarrier::kGather, kTogether>();
     const bool answer = ring_.answer;
-    sync<NamedBarrier::kGather>();
+    sync<NamedBarrier::kGather, kTogether>();
     return answer;
   }
 
@@ -85,7 +86,8 @@ class Gather {
     const Rows rows{.data = reinterpret_cast<const uint8_t*>(p_.q.at(item.row, is_valid ? head : 0)),
                     .valid = __ballot_sync(kWholeWarp, is_valid)};
 #pragma unroll 1
-    for (int stage = 0; stage < (kTogether > 1 ? 2 * int(Ring::kCtas) : 1 + has_second_half(item)); ++stage) {
+    for (int stage = Ring::gather_group(); stage < (kTogether > 1 ? 2 * int(Ring::kCtas) : 1 + has_second_half(item));
+         stage += kTogether) {
       writer_.claim();
       if (const uint32_t lane = fresh_thread(); stage == 0 && lane < 32) {
         const bool is_output = lane >= 16;

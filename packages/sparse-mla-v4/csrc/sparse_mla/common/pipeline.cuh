@@ -1,5 +1,6 @@
 // The ring of stages in shared memory through which Q and then the key tiles pass, 32 rows at a time.
-// Its readers take a step at once, which is one stage or two. Each CTA of a pair holds one side of the channels.
+// Its readers take a step at once, which is one stage or two, each with a gather warpgroup of its own.
+// Each CTA of a pair holds one side of the channels.
 //
 //   Barrier    Signalled by                        Meaning
 //   filled[s]  each gather thread, and its copies  step s holds bf16 rows
@@ -15,9 +16,9 @@ namespace attn::mla {
 
 enum class NamedBarrier { kScore = 1, kValue, kGather, kOutput, kPartners };
 
-template <NamedBarrier kBarrier>
+template <NamedBarrier kBarrier, int kWarpgroups = kBarrier == NamedBarrier::kValue ? 2 : 1>
 __device__ void sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(int(kBarrier)), "n"(kBarrier == NamedBarrier::kValue ? 256 : 128) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(int(kBarrier)), "n"(128 * kWarpgroups) : "memory");
 }
 
 // A place in a ring, and the parity of its lap.
@@ -60,6 +61,7 @@ struct Ring {
   Barrier filled[kSteps], free[kSteps];
 
   __device__ static uint32_t side() { return blockIdx.x % kCtas; }
+  __device__ static uint32_t gather_group() { return kStepStages > 1 ? attn::fresh_thread() / 128 % 2 : 0; }
   __device__ static uint32_t first_item() { return blockIdx.x / kCtas; }
   __device__ static uint32_t item_stride() { return gridDim.x / kCtas; }
 

@@ -6,10 +6,10 @@
 // lanes takes other channels: in S = Q K^T as a part of the sum, and in O += P V as its own output.
 //
 //   Warps  Role    Regs  Work
-//   0-3    score   192   Q to tensor memory; softmax; P to shared memory; rarely, rescales the sums
-//   4-7    output  176   the epilogue, while the next item starts
-//   8-11   gather  88    as on Hopper: waits for ready flags, copies rows, widens FP8 rows in place
-//   12     MMAs    56    one thread issues tcgen05.mma; the warp owns tensor memory
+//   0-3    score   176   Q to tensor memory; softmax; P to shared memory; rarely, rescales the sums
+//   4-7    output  136   the epilogue, while the next item starts
+//   8-15   gather  64    as on Hopper, half of a step each: ready flags, copies, and widening FP8 rows in place
+//   16     MMAs    40    one thread issues tcgen05.mma; the warp owns tensor memory
 //
 //   Barrier         Signalled by    Awaited by  Meaning
 //   q_ready         score           MMAs        Q is in tensor memory, so its steps are free
@@ -75,14 +75,6 @@ struct Memory {
     scores_ready.init(1), weights_used.init(1), sums_ready.init(1);
     scores_read.init(4 * kCtas), weights_ready.init(4 * kCtas), sums_read.init(4 * kCtas);
     q_ready.init(128), ended[0].init(128), ended[1].init(128);
-  }
-
-  // A warp's arrival at the thread that issues the MMAs.
-  __device__ static void report(Barrier& barrier) {
-    tcgen05::before_barrier();
-    __syncwarp();
-    if (lane_id() == 0) kCtas == 1 ? barrier.arrive() : barrier.arrive_in(0);
-    __syncwarp();
   }
 };
 
@@ -218,7 +210,7 @@ class Score {
         is_last = __any_sync(kWholeWarp, infos[1].is_last);
         weigh(infos[0].valid | uint64_t{infos[1].valid} << 32, is_first);
         if (is_last) epilogue(sinks, turn);
-        Memory::report(shared_.weights_ready);
+        tcgen05::report<Memory::kCtas>(shared_.weights_ready);
       }
     }
   }
@@ -294,7 +286,7 @@ class Score {
       shared_.mail[box][i / 4][lane_id()] = {given[i], given[i + 1], given[i + 2], given[i + 3]};
     }
     tcgen05::load_fragment(base_ + quarter_.lanes(quarter_.half()) + kScoreColumn, scores);
-    Memory::report(shared_.scores_read);
+    tcgen05::report<Memory::kCtas>(shared_.scores_read);
     sync_partner();
 #pragma unroll
     for (int i = 0; i < kStepRows / 2; i += 4) {
@@ -385,7 +377,7 @@ __device__ void run_epilogue(const Params& p, Memory& shared) {
       tcgen05::load_fragment(shared.tensor_memory + quarter.lanes(round % 2) + kSumColumn + 128 * part, sums);
       const auto* ending = endings + first_head + lane_id() / 4;
       rescale(sums, {ending[0].multiplier, ending[8].multiplier});
-      if (round == 3) Memory::report(shared.sums_read);
+      if (round == 3) tcgen05::report<Memory::kCtas>(shared.sums_read);
       Epilogue<64>{p, item, int(item.first_head + first_head), int(128 * block), sums}.all(shared.ring.rotations(turn));
     }
     if (p.signals.o_ready) {
@@ -396,15 +388,7 @@ __device__ void run_epilogue(const Params& p, Memory& shared) {
   }
 }
 
-inline constexpr int kThreads = 512, kMmaWarp = 12;
-
-template <int kCtas>
-__device__ void sync_cluster() {
-  tcgen05::before_barrier();
-  __syncthreads();
-  if (kCtas > 1) cute::cluster_sync();
-  tcgen05::after_barrier();
-}
+inline constexpr int kThreads = 640, kMmaWarp = 16;
 
 template <int kDim, int kCtas>
 __global__ void __launch_bounds__(kThreads, 1) sparse_mla_sm100(const __grid_constant__ Params p) {
@@ -417,26 +401,26 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_mla_sm100(const __grid_con
   // Both CTAs of a pair must be running when they allocate.
   if (kCtas > 1) cute::cluster_sync();
   if (warp == kMmaWarp) tcgen05::allocate<kColumns, kCtas>(shared.tensor_memory);
-  sync_cluster<kCtas>();
+  tcgen05::sync_cluster<kCtas>();
   start(p);
 
   // Specialise the warpgroups.
   if (role == 0) {
-    cutlass::arch::warpgroup_reg_alloc<192>();
+    cutlass::arch::warpgroup_reg_alloc<176>();
     Score(p, shared).run();
   } else if (role == 1) {
-    cutlass::arch::warpgroup_reg_alloc<176>();
+    cutlass::arch::warpgroup_reg_alloc<136>();
     run_epilogue(p, shared);
-  } else if (role == 2) {
-    cutlass::arch::warpgroup_reg_dealloc<88>();
+  } else if (role < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<64>();
     gather(p, shared.ring);
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<56>();
+    cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == kMmaWarp && cute::elect_one_sync()) MmaIssuer(p, shared).run();
   }
 
   __syncwarp();
-  sync_cluster<kCtas>();
+  tcgen05::sync_cluster<kCtas>();
   if (warp == kMmaWarp) tcgen05::free<kColumns, kCtas>(shared.tensor_memory);
 }
 

@@ -21,7 +21,7 @@ from attn_sparse_mla_v4._layer.projections import (
 )
 from attn_sparse_mla_v4._layer.state import V4State, check_state
 from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
-from attn_sparse_mla_v4._ops.quantized import BLOCK, FP8, Quantized
+from attn_sparse_mla_v4._ops.quantized import BLOCK, FP8, Quantized, scales_by_row
 
 
 class V4Attention(nn.Module):
@@ -78,22 +78,25 @@ class V4Attention(nn.Module):
         self._prepare()
 
     def _prepare(self) -> None:
-        """Keeps a copy of each FP8 matrix for PyTorch's GEMMs while the device needs one. A captured graph reads it."""
-        self._is_plain = self._fp8 and plain_gemms.are_needed(self.get_buffer("sink").device)
+        """Keeps each FP8 matrix also in the form that the device's GEMMs need, if that is another."""
+        device = self.get_buffer("sink").device
+        self._is_plain = self._fp8 and plain_gemms.are_needed(device)
         for name in filter(self._is_fp8, self._parts()):
-            keys = f"{name}_plain", f"{name}_plain_scales"
-            fresh = plain_gemms.prepare(self._quantized(name), name == "wo_a") if self._is_plain else (None, None)
-            for key, new in zip(keys, fresh, strict=True):
-                old = self._buffers.get(key)
-                if (
-                    old is None
-                    or new is None
-                    or (old.device, old.dtype) != (new.device, new.dtype)
-                    or old.shape != new.shape
-                ):
-                    self.register_buffer(key, new, persistent=False)
-                else:
-                    old.copy_(new)
+            weight = self._quantized(name)
+            plain = plain_gemms.prepare(weight, name == "wo_a") if self._is_plain else (None, None)
+            # `root_fusion` takes the first matrix by block, and a row's bits must not depend on which step has it.
+            is_by_row = name != "wq_a_and_wkv" and plain_gemms.has_scaling_tensor_cores(device)
+            self._derive(f"{name}_plain", plain[0])
+            self._derive(f"{name}_plain_scales", plain[1])
+            self._derive(f"{name}_row_scales", scales_by_row(weight.scales) if is_by_row else None)
+
+    def _derive(self, name: str, new: Tensor | None) -> None:
+        """In the old buffer if it can, since a captured graph reads that."""
+        old = self._buffers.get(name)
+        if old is None or new is None or (old.device, old.dtype, old.shape) != (new.device, new.dtype, new.shape):
+            self.register_buffer(name, new, persistent=False)
+        else:
+            old.copy_(new)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "V4Attention":
         super()._apply(fn, recurse)
@@ -177,7 +180,7 @@ class V4Attention(nn.Module):
 
     def _projections(self) -> Projections:
         if self._fp8 and not self._is_plain:
-            return Fp8Projections(self._quantized)
+            return Fp8Projections(self._fastest)
         stem, wq_b, index_wq_b, wo_b = (
             partial(self._linear, x) for x in ("wq_a_and_wkv", "wq_b", "index_wq_b", "wo_b")
         )
@@ -185,6 +188,10 @@ class V4Attention(nn.Module):
 
     def _quantized(self, name: str) -> Quantized:
         return Quantized(self.get_buffer(name).view(FP8), self.get_buffer(f"{name}_scales").view(torch.float32))
+
+    def _fastest(self, name: str) -> Quantized:
+        weight, by_row = self._quantized(name), self._buffers[f"{name}_row_scales"]
+        return weight if by_row is None else Quantized(weight.values, by_row)
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         if self._is_plain:

@@ -1,4 +1,4 @@
-"""FP8 matrices for GPUs without a block-scaled GEMM, in the forms that PyTorch's own GEMMs take."""
+"""Which form of an FP8 matrix a GPU needs, and the forms for PyTorch's own GEMMs where we have none."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,10 @@ from attn_sparse_mla_v4._ops import quantized
 def are_needed(device: torch.device) -> bool:
     capability = device_facts(device).capability
     return capability is not None and capability[0] not in (9, 10)
+
+
+def has_scaling_tensor_cores(device: torch.device) -> bool:
+    return (device_facts(device).capability or (0, 0))[0] == 10
 
 
 def prepare(weight: quantized.Quantized, is_grouped: bool) -> tuple[Tensor, Tensor]:

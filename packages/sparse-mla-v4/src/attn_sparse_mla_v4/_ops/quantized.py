@@ -77,6 +77,16 @@ def by_block(weight: Tensor) -> Quantized:
     return Quantized(codes.view(blocks.shape).transpose(1, 2).reshape(weight.shape), caches.scale_of(exponents[..., 0]))
 
 
+def scales_by_row(of_blocks: Tensor) -> Tensor | None:
+    """The same scales as words, if all are powers of two. Rows lie next to each other, as the kernels read them."""
+    bits = of_blocks.view(torch.int32)
+    exponents = bits >> 23
+    if ((bits != exponents << 23) | (exponents < 1) | (exponents > 254)).any():
+        return None
+    padded = torch.nn.functional.pad(exponents.to(torch.uint8), (0, -bits.shape[1] % 4))
+    return padded.view(torch.int32).T.repeat_interleave(BLOCK, 1).contiguous().T
+
+
 def widened(values: Tensor, scales: Tensor) -> Tensor:
     """Any of the three forms as fp32."""
     if scales.dtype != torch.int32:

@@ -67,6 +67,8 @@ FP8_LINEAR = scenarios(
         f"ready_{form}": {"form": form, "lead": (600,), "rows_per_flag": 128, "max_sms": 4}
         for form in ("by_block", "by_row", "mxfp4")
     },
+    deep_groups_by_row={"form": "by_row", "lead": (300, 2), "channels": 2304, "max_sms": 2},
+    ready_on_one_sm={"form": "by_row", "lead": (200,), "rows_per_flag": 96, "max_sms": 1},
     **{f"flags_of_{rows}": {"lead": (520,), "rows_per_flag": rows} for rows in (1, 300)},
     **{
         f"many_tiles_{form}": {"form": form, "lead": (2300,), "columns": 2176, "channels": 256}
