@@ -60,6 +60,7 @@ def test_the_blackwell_image(tmp_path):
         assert len(kernels) == 4
         for code in kernels:
             assert all(instruction in code for instruction in ("UTCHMMA.WS", "LDTM", "STTM", "UTMALDG"))
+            assert bool(re.search(r"UTCHMMA\s", code)) == (name == "forward")
 
 
 def test_the_hopper_image(tmp_path):

@@ -19,7 +19,7 @@ namespace attn::vsa {
 template <class T, int kHeadDim, class Params>
 struct Gradients {
   static constexpr bool kOfKeys = std::is_same_v<Params, GradientParams<KeySchedule>>;
-  using Shared = Memory<kHeadDim, 192 * 1024, 2, kOfKeys>;
+  using Shared = Memory<kHeadDim, 1, kOfKeys>;
   static_assert(sizeof(Shared) <= 227 * 1024, "a block has 227 KiB of shared memory");
   static constexpr uint32_t kScores = 0, kGradWeights = 64, kResident = 128, kSums = 256, kColumns = 512;
   static_assert(kResident + kHeadDim <= kSums && kSums + 2 * kHeadDim <= kColumns,

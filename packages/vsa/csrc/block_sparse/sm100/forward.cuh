@@ -1,5 +1,5 @@
-// Block-sparse attention forward, on the mainloop of mainloop.cuh: S = Q K^T, softmax, O += P V. Each half has an
-// online softmax of its own. An empty list yields out = 0, lse = -inf.
+// Block-sparse attention forward, on the mainloop of mainloop.cuh: S = Q K^T, softmax, O += P V. Each half of the
+// lanes has a tile of queries. An empty list yields out = 0, lse = -inf.
 //
 // A CTA does these in turn, with half of an SM's tensor and shared memory. Two CTAs fill each other's gaps.
 #pragma once
@@ -13,7 +13,7 @@ namespace attn::vsa {
 
 template <class T, int kHeadDim>
 struct Forward {
-  using Shared = Memory<kHeadDim, 96 * 1024, 1, false>;
+  using Shared = Memory<kHeadDim, kForwardTiles, false>;
   static_assert(kForwardBlocksPerSm * (sizeof(Shared) + 1024) <= 228 * 1024, "an SM has 228 KiB of shared memory");
   static constexpr uint32_t kScores = 0, kQueries = 64, kOut = 128, kColumns = 256;
   static_assert(kScores + kTile <= kQueries && kQueries + kHeadDim / 2 <= kOut && kOut + kHeadDim <= kColumns,
@@ -93,26 +93,24 @@ struct Forward {
     }
 
     __device__ void epilogue(const Item& item, const Row& row) {
-      // Merge the two halves' softmaxes, and store the lse.
-      float4 theirs[1] = {{softmax_.offset, softmax_.sum}};
-      lane_.trade(theirs);
-      const SoftmaxRow other{theirs[0].x, theirs[0].y};
-      const float offset = fmaxf(softmax_.offset, other.offset), own = softmax_.factor_to(offset);
-      const float total = __fadd_rn(__fmul_rn(softmax_.sum, own), __fmul_rn(other.sum, other.factor_to(offset)));
       const Results& results = p_.results;
-      if (results.lse.data && row.exists && lane_.half() == 0) {
+      if (results.lse.data && row.exists) {
         *results.lse.row<float>(item.batch, item.head, row.token) =
-            (offset + __log2f(total)) * std::numbers::ln2_v<float>;
+            softmax_.lse_log2(softmax_.sum) * std::numbers::ln2_v<float>;
       }
-
-      // Merge their outputs, and store them.
+      const float factor = softmax_.sum == 0 ? 0 : __fdividef(1, softmax_.sum);
 #pragma unroll 1
       for (int column = 0; column < kHeadDim; column += 32) {
-        Floats8 merged[2];
-        lane_.merge(kOut + column, total == 0 ? 0 : __fdividef(own, total), merged);
-        if (!row.exists) continue;
+        float x[32] = {};
+        __syncwarp();
+        if (lane_.has_sums()) lane_.load(kOut + column, x);
 #pragma unroll
-        for (int i = 0; i < 2; ++i) write(item, row.token, column + 16 * lane_.half() + 8 * i, merged[i].rounded<T>());
+        for (int first = 0; first < 32 && row.exists; first += 8) {
+          Floats8 run;
+#pragma unroll
+          for (int i = 0; i < 8; ++i) run.values[i] = x[first + i] * factor;
+          write(item, row.token, column + first, run.rounded<T>());
+        }
       }
     }
 

@@ -19,14 +19,14 @@ void describe(Operands& operands, const Layout& layout, const Tensor& q, const T
 template <class Params>
 int describe_sweep(Params& params, const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout,
                    const OptionalTensor& block_lengths, const Lists& lists, double scale,
-                   const OptionalTensor& next_item) {
+                   const OptionalTensor& next_item, int item_tiles) {
   const Tiling& queries = params.operands.resident_tiles = layout.tiling(q.size(1));
   params.operands.streamed_tiles = layout.tiling(k.size(1), block_lengths);
   params.operands.resident[0] = by_token(q);
   describe(params.operands, layout, q, k, scale, k, v);
   const int lead_tiles = std::min(lists.dense_blocks << queries.tile_shift, queries.tiles);
   params.schedule = {lists, int(q.size(0) * q.size(2)), lead_tiles, data<int>(next_item)};
-  return params.schedule.flat_heads * queries.tiles;
+  return params.schedule.flat_heads * divide_up(queries.tiles, item_tiles);
 }
 
 void forward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, int block_size,
@@ -36,7 +36,7 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video video, in
   const Target target(q);
   ForwardParams params{.results = results_of(out, lse, coarse, gate, fine)};
   const int items = describe_sweep(params, q, k, v, Layout(table, video, block_size), block_lengths,
-                                   lists_of(indices, counts, dense_blocks), scale, next_item);
+                                   lists_of(indices, counts, dense_blocks), scale, next_item, kForwardTiles);
   const int blocks = std::min(items, kForwardBlocksPerSm * multiprocessors);
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_forward<T, kHeadDim>(target, blocks, params); });
 }
@@ -50,7 +50,7 @@ void query_gradient(Tensor q, Tensor k, Tensor v, OptionalTensor table, Video vi
                                        .gradients = {{by_token(grad_q), by_block(grad_q_blocks)}}};
   params.operands.resident[1] = by_token(grad_out);
   const int items = describe_sweep(params, q, k, v, Layout(table, video, block_size), block_lengths,
-                                   lists_of(indices, counts, dense_blocks), scale, next_item);
+                                   lists_of(indices, counts, dense_blocks), scale, next_item, 1);
   const int blocks = std::min(items, multiprocessors);
   with_types_of(q, [&]<class T, int kHeadDim>() { launch_gradients<T, kHeadDim>(target, blocks, params); });
 }

@@ -5,7 +5,7 @@
 
 namespace attn::vsa {
 
-// An item of work is one resident tile, past which the tiles that it is paired with stream.
+// An item of work is one or two resident tiles, past which the tiles that they are paired with stream.
 struct Operands {
   TileMaps streamed[2];  // k and v, or q and grad_out
   Strided resident[2];   // q and grad_out, or k and v; the forward has no second
@@ -14,7 +14,7 @@ struct Operands {
   float scale, scale_log2;
 };
 
-// Every query tile of every head is an item. The lead tiles, whose lists are long, come first.
+// The query tiles of every head make up the items. The lead tiles, whose lists are long, come first.
 struct QuerySchedule {
   Lists lists;
   int flat_heads, lead_tiles;
@@ -40,7 +40,7 @@ struct GradientParams {
   Gradient gradients[2];         // of q alone, or of k and v
 };
 
-inline constexpr int kForwardBlocksPerSm = 2;
+inline constexpr int kForwardBlocksPerSm = 2, kForwardTiles = 2;
 
 template <class T, int kHeadDim>
 void launch_forward(const Target& target, int blocks, const ForwardParams& params);

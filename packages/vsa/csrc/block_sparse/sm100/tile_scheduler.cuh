@@ -27,38 +27,40 @@ __device__ inline int tile_at(const Tiling& tiling, uint32_t block, int position
   return block < uint32_t(tiling.blocks()) && tile < tiling.tiles ? tile : -1;
 }
 
-template <class Schedule>
+template <class Schedule, int kTiles>
 class TileScheduler;
 
-// For the forward and dQ: an item is a tile of queries, and the key tiles of its list stream past.
-template <>
-class TileScheduler<QuerySchedule> {
+// For the forward and dQ: an item is kTiles tiles of queries, and the key tiles of their lists stream past.
+template <int kTiles>
+class TileScheduler<QuerySchedule, kTiles> {
  public:
   __device__ TileScheduler(const Operands& operands, const QuerySchedule& schedule) : o_(operands), s_(schedule) {}
 
   __device__ bool advance() {
     number_ = number_ < 0 ? blockIdx.x : s_.next_item ? fetch_next(s_.next_item) : number_ + gridDim.x;
-    const int tiles = o_.resident_tiles.tiles, lead_items = s_.flat_heads * s_.lead_tiles;
-    if (number_ >= s_.flat_heads * tiles) return false;
+    const int runs = (o_.resident_tiles.tiles + kTiles - 1) / kTiles, lead_runs = (s_.lead_tiles + kTiles - 1) / kTiles;
+    if (number_ >= s_.flat_heads * runs) return false;
 
     // The lead tiles see every key and take longest, so those of all heads come first.
-    const bool is_lead = number_ < lead_items;
-    const int number = is_lead ? number_ : number_ - lead_items;
-    const int per_head = is_lead ? s_.lead_tiles : tiles - s_.lead_tiles, flat_head = number / per_head;
-    item = {flat_head / o_.heads, flat_head % o_.heads, number % per_head + (is_lead ? 0 : s_.lead_tiles), 0, 1, 0};
+    const bool is_lead = number_ < s_.flat_heads * lead_runs;
+    const int number = is_lead ? number_ : number_ - s_.flat_heads * lead_runs;
+    const int per_head = is_lead ? lead_runs : runs - lead_runs, flat_head = number / per_head;
+    const int run = number % per_head + (is_lead ? 0 : lead_runs);
+    item = {flat_head / o_.heads, flat_head % o_.heads, kTiles * run, 0, 1, 0};
 
-    // Find the tile's list. A tile without tokens streams nothing.
-    const int block = item.tile >> o_.resident_tiles.tile_shift;
-    entries_ = is_lead ? nullptr : s_.lists.entries(item.batch, item.head, block);
-    const int count = is_lead ? o_.streamed_tiles.blocks() : max(0, s_.lists.count(item.batch, item.head, block));
-    positions = o_.resident_tiles.place(item.tile).shape.content() ? count << o_.streamed_tiles.tile_shift : 0;
+    positions = 0;
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i)
+      lists_[i] = list_of(item.tile + i), positions = max(positions, lists_[i].positions);
     return true;
   }
 
-  __device__ Source locate(int position) const {
-    if (position >= positions) return {0, -1};
+  // In the list of one of the item's tiles.
+  __device__ Source locate(int position, int which = 0) const {
+    const List& list = lists_[which];
+    if (position >= list.positions) return {0, -1};
     const int entry = position >> o_.streamed_tiles.tile_shift;
-    const int block = entries_ ? __ldg(entries_ + entry) : entry;
+    const int block = list.entries ? __ldg(list.entries + entry) : entry;
     return {item.head / o_.heads_per_kv_head, tile_at(o_.streamed_tiles, block, position)};
   }
 
@@ -66,15 +68,30 @@ class TileScheduler<QuerySchedule> {
   int positions;
 
  private:
+  struct List {
+    const int* entries;  // null: every block
+    int positions;
+  };
+
+  // A tile without tokens streams nothing.
+  __device__ List list_of(int tile) const {
+    const Tiling &queries = o_.resident_tiles, &keys = o_.streamed_tiles;
+    if (tile >= queries.tiles || !queries.place(tile).shape.content()) return {};
+    if (tile < s_.lead_tiles) return {nullptr, keys.blocks() << keys.tile_shift};
+    const int block = tile >> queries.tile_shift;
+    return {s_.lists.entries(item.batch, item.head, block), max(0, s_.lists.count(item.batch, item.head, block))
+                                                                << keys.tile_shift};
+  }
+
   const Operands& o_;
   const QuerySchedule& s_;
-  const int* entries_;
+  List lists_[kTiles];
   int number_ = -1;
 };
 
 // For dK and dV: an item is a tile of keys, and the query tiles that read it stream past.
 template <>
-class TileScheduler<KeySchedule> {
+class TileScheduler<KeySchedule, 1> {
  public:
   __device__ TileScheduler(const Operands& operands, const KeySchedule& schedule) : o_(operands), s_(schedule) {}
 
