@@ -1,7 +1,7 @@
 """Suites for training."""
 
-import contextlib
 import copy
+from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 from typing import Any, cast
@@ -25,6 +25,7 @@ _LOSSES = [
     (Shape(heads=64, topk=2048, keys=16384), False),
     (Shape(heads=64, topk=1, keys=4096), True),
 ]
+_MOST_FOR_STOCK = 8192  # tokens, at which it takes 83 GiB
 _cudnn = partial(peers.find, "cudnn.deepseek_sparse_attention", "cuDNN frontend")
 
 
@@ -130,6 +131,25 @@ def loss(device: torch.device) -> Suite:
     return Suite.of(loss_race, [(*each, library) for each in _LOSSES], device, note)
 
 
+def _training_step(model: Any, x: Tensor) -> Callable[[], Tensor]:
+    """Of the first attention layer alone, with the arguments that the model gives it."""
+    attention, given = model.layers[0].self_attn, dict[str, Any]()
+
+    def keep(module: Any, arguments: object, options: dict[str, Any]) -> None:
+        given.update(options)
+
+    with torch.no_grad(), attention.register_forward_pre_hook(keep, with_kwargs=True):
+        model(inputs_embeds=x, use_cache=False)
+    given.pop("hidden_states", None)
+
+    def run() -> Tensor:
+        out = attention(x, **given)[0]
+        torch.autograd.grad(out, [x, *attention.parameters()], out.detach(), allow_unused=True)
+        return out.detach()[:, : 4 * model.config.index_topk]
+
+    return run
+
+
 def layer_race(library: Any, tokens: int, device: torch.device, **sizes: int) -> Race:
     """The error is against the stock layer's output for the first tokens, which select every entry."""
     torch.manual_seed(0)
@@ -138,31 +158,15 @@ def layer_race(library: Any, tokens: int, device: torch.device, **sizes: int) ->
     with device:
         stock = library.AutoModel.from_config(config, dtype=torch.bfloat16).train()
         x = torch.randn(1, tokens, config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
-    given: dict[str, Any] = {}
-
-    def keep(module: Any, arguments: object, options: dict[str, Any]) -> None:
-        given.update(options)
-        raise StopIteration
-
-    hook = stock.layers[0].self_attn.register_forward_pre_hook(keep, with_kwargs=True)
-    with contextlib.suppress(StopIteration):
-        stock(inputs_embeds=x, use_cache=False)
-    hook.remove()
-    given.pop("hidden_states", None)
-    models = {"enable_v4": copy.deepcopy(stock), "with quantize": copy.deepcopy(stock), "stock": stock}
+    models = {"enable_v4": copy.deepcopy(stock), "with quantize": copy.deepcopy(stock)}
     enable_v4(models["enable_v4"])
     enable_v4(models["with quantize"], quantize=True)
-
-    def run(model: Any) -> Tensor:
-        attention = model.layers[0].self_attn
-        out = attention(x, **given)[0]
-        torch.autograd.grad(out, [x, *attention.parameters()], out.detach(), allow_unused=True)
-        return out.detach()[:, : 4 * config.index_topk]
-
-    exact = run(stock)
+    if tokens <= _MOST_FOR_STOCK:
+        models["stock"] = stock
+    exact = _training_step(stock, x[:, : 4 * config.index_topk])()
     return Race(
         label=f"training at {tokens} tokens",
-        contenders={name: partial(run, model) for name, model in models.items()},
+        contenders={name: _training_step(model, x) for name, model in models.items()},
         error=lambda _, out: bench.relative_error(out, exact),
         replays=False,
         memory_unit=2**30,
@@ -172,4 +176,10 @@ def layer_race(library: Any, tokens: int, device: torch.device, **sizes: int) ->
 
 def layer(device: torch.device) -> Suite:
     library, note = peers.find("transformers", "transformers")
-    return Suite.of(layer_race, [(library, 8192)] if library else [], device, note, "Memory is in GiB.")
+    return Suite.of(
+        layer_race,
+        [(library, tokens) for tokens in (8192, 16384, 32768, 65536) if library],
+        device,
+        note,
+        "Memory is in GiB.",
+    )

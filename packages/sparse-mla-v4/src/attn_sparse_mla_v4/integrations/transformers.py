@@ -54,7 +54,8 @@ def enable_v4(
     for module, config in layers.items():
         _replace_forward(module, _v4.forward, config, quantize, reading, losses)
     for module in model.modules():
-        if isinstance(module, DeepseekV4Model):
+        is_hooked = _v4_inputs.keep_padding_flat in module._forward_pre_hooks.values()
+        if isinstance(module, DeepseekV4Model) and not is_hooked:
             module.register_forward_pre_hook(_v4_inputs.keep_padding_flat, with_kwargs=True)
 
 
