@@ -67,6 +67,8 @@ nav:
       - benchmarks/approximate.md
       - benchmarks/forward.md
       - benchmarks/sparse-mla.md
+      - benchmarks/ampere.md
+      - benchmarks/training.md
       - benchmarks/v4.md
       - benchmarks/engines.md
       - benchmarks/backends.md

@@ -193,7 +193,7 @@ IMPLEMENTATIONS = (
         supports=Support(archs=tuple(_OF_FRONTEND), dtypes=_HALVES, dims={"d_qk": (512, 576)}),
         priority=15,
         compiles=True,
-        evidence=dict.fromkeys(_OF_FRONTEND, Evidence.NOT_RUN),
+        evidence=_OF_FRONTEND,
     ),
     Implementation(
         name="fastvideo",
