@@ -68,7 +68,9 @@ def test_the_hopper_image(tmp_path):
     # Short of registers, ptxas waits after each instruction, and not after every fourth.
     assert all(0 < 4 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[QH]GMMA", code)) for code in gemms)
     backwards = [code for code in functions if "mla_backward" in code.partition("\n")[0]]
-    assert [code.count("WARPGROUP.DEPBAR") < 8 and "F32x4" in code for code in backwards] == [True] * 2
+    # One wait for dQ, and with each of the two senders one for the scores and one for each panel.
+    assert sorted(code.count("WARPGROUP.DEPBAR") for code in backwards) == [1 + 2 * (1 + panels) for panels in (8, 9)]
+    assert all("F32x4" in code for code in backwards)
     wide, narrow = (
         [code for code in functions if name in code.partition("\n")[0]] for name in ("mla_wide", "mla_narrow")
     )
