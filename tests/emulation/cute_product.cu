@@ -1,13 +1,6 @@
 // One product for each cluster, with A in tensor memory, which Triton cannot make for a pair. CuTe supplies every
 // instruction, descriptor and layout. Both operands are stored K-major.
-#include <cutlass/arch/barrier.h>
-
-#include <cute/tensor.hpp>
-
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/tmem_allocator_sm100.hpp>
-
-using namespace cute;
+#include "cute_pair.cuh"
 
 extern "C" __global__ void __cluster_dims__(2)
     pair(const bfloat16_t* a, const bfloat16_t* b, void*, void*, float* out) {
@@ -15,10 +8,7 @@ extern "C" __global__ void __cluster_dims__(2)
   __shared__ __align__(1024) bfloat16_t half_of_b[64 * 64];
   __shared__ uint64_t done;
   __shared__ uint32_t base;
-  TMEM::Allocator2Sm allocator;
-  if (threadIdx.x < 32) allocator.allocate(128, &base), allocator.release_allocation_lock();
-  if (threadIdx.x == 0) initialize_barrier(done, 1);
-  __syncthreads();
+  begin_pair(128, base, done);
 
   auto mma = make_tiled_mma(Atom{});
   const auto own = mma.get_slice(block_rank_in_cluster());
@@ -57,14 +47,5 @@ extern "C" __global__ void __cluster_dims__(2)
     }
     cutlass::arch::umma_arrive_multicast_2x1SM(&done, 0b11);
   }
-  wait_barrier(done, 0);
-
-  const auto load = make_tmem_copy(SM100_TMEM_LOAD_16dp256b8x{}, sums);
-  auto destination = load.get_slice(threadIdx.x).partition_D(own_out);
-  auto results = make_tensor<float>(shape(destination));
-  copy(load, load.get_slice(threadIdx.x).partition_S(sums), results);
-  cutlass::arch::fence_view_async_tmem_load();
-  copy(results, destination);
-  cluster_sync();
-  if (threadIdx.x < 32) allocator.free(base, 128);
+  end_pair(128, base, done, sums, own_out);
 }

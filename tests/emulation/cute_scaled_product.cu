@@ -1,13 +1,7 @@
 // One product of e4m3 with UE8M0 scales for each pair of CTAs, which Triton cannot make. CuTe supplies every
 // instruction, descriptor and layout. Both operands are stored K-major, with a scale for 32 channels.
-#include <cutlass/arch/barrier.h>
+#include "cute_pair.cuh"
 
-#include <cute/tensor.hpp>
-
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/tmem_allocator_sm100.hpp>
-
-using namespace cute;
 using Code = float_e4m3_t;
 using Scale = float_ue8m0_t;
 
@@ -32,10 +26,7 @@ extern "C" __global__ void __cluster_dims__(2)
   __shared__ __align__(1024) Code halves[2][128 * 128];
   __shared__ uint64_t done;
   __shared__ uint32_t base;
-  TMEM::Allocator2Sm allocator;
-  if (threadIdx.x < 32) allocator.allocate(512, &base), allocator.release_allocation_lock();
-  if (threadIdx.x == 0) initialize_barrier(done, 1);
-  __syncthreads();
+  begin_pair(512, base, done);
 
   auto mma = make_tiled_mma(Atom{});
   const auto own = mma.get_slice(block_rank_in_cluster());
@@ -73,14 +64,5 @@ extern "C" __global__ void __cluster_dims__(2)
     }
     cutlass::arch::umma_arrive_multicast_2x1SM(&done, 0b11);
   }
-  wait_barrier(done, 0);
-
-  const auto load = make_tmem_copy(SM100_TMEM_LOAD_16dp256b8x{}, sums);
-  auto destination = load.get_slice(threadIdx.x).partition_D(own_out);
-  auto results = make_tensor<float>(shape(destination));
-  copy(load, load.get_slice(threadIdx.x).partition_S(sums), results);
-  cutlass::arch::fence_view_async_tmem_load();
-  copy(results, destination);
-  cluster_sync();
-  if (threadIdx.x < 32) allocator.free(base, 512);
+  end_pair(512, base, done, sums, own_out);
 }
