@@ -1,4 +1,4 @@
-// The arithmetic of 32 heads, by a team of four warps. Shared memory bounds it, so it reads each value only once.
+// The arithmetic of 32 heads, by a team of four warps. It reads each value from shared memory only once.
 //
 //   S = Q K^T   A pair of warps has 16 heads, and each of the two half of each panel.
 //   Softmax     They swap parts, and each takes eight of the heads: one for each quad.
