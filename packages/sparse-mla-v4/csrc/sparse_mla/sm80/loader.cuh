@@ -43,7 +43,7 @@ struct Stages {
 template <int kDim>
 class Loader {
   static constexpr uint32_t kStages = Stages<kDim>::kStages;
-  static constexpr int kLandedBarrier = 5;
+  static constexpr int kLandedBarrier = 5, kSecondBarrier = 9;
   using Place = typename Stages<kDim>::Place;
   using Copier = std::conditional_t<(kDim > 512), RowCopier<Stages<kDim>, V32Format<kDim>>,
                                     RowCopier<Stages<kDim>, V4Format, V32Format<kDim>, V41Format, V41Fp4Format>>;
@@ -61,9 +61,12 @@ class Loader {
 
   // The whole CTA moves on to the next tile, and refills the stage of the last one.
   // Before it does so again, each warp must `hand_over` and then `widen`.
+  // Where warps wait long for the last one, racecheck misses that one's stores unless they all meet twice.
+  template <bool kMeetsTwice>
   __device__ void advance() {
     await_copies<kStages - 2>();
     __syncthreads();
+    if (kMeetsTwice) asm volatile("bar.sync %0, 256;" ::"n"(kSecondBarrier) : "memory");
     const uint32_t left = stage_;
     stage_ = following();
     if (copies()) copy(left);

@@ -74,7 +74,7 @@ class KeySide {
       if (step % 12 == 8 && step / 12 < kHeld) send_held(step / 12), cute::warpgroup_arrive();
     }
     cute::warpgroup_commit_batch();
-    if (is_first) await<Event::kStatistics>();
+    if (is_first) shared_.has_statistics.wait(parity_), parity_ ^= 1;
     const uint32_t thread = fresh_thread(), lane = thread % 32;
     cute::warpgroup_wait<0>();
     wgmma::pin(x);
@@ -139,6 +139,7 @@ class KeySide {
   int slots_[2], next_slots_[2];
   uint32_t weights_[16], grad_scores_[16];
   Sender sender_ = {};
+  uint32_t parity_ = 0;
   Sender::Copy held_[kHeld] = {};
 };
 
@@ -250,7 +251,7 @@ class QuerySide {
       statistics[2] = exists ? delta * p_.scale : 0;
       if (exists) p_.deltas[place] = delta;
     }
-    await<Event::kStatistics>();
+    shared_.has_statistics.arrive();
   }
 
   // dQ += dS K.
@@ -301,6 +302,8 @@ template <int kDim>
 __global__ void __launch_bounds__(kThreads, 1) sparse_mla_backward(const __grid_constant__ BackwardParams p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<BackwardMemory<kDim>*>(memory);
+  if (threadIdx.x == 0) shared.has_statistics.init(256);
+  __syncthreads();
   if (uniform(threadIdx.x / 128) == 0) {
     if (kDim > kValueDim) cutlass::arch::warpgroup_reg_dealloc<152>();
     p.terms ? KeySide<kDim, TermSender<kDim>>(p, shared).run() : KeySide<kDim, SumSender<kDim>>(p, shared).run();

@@ -1,6 +1,7 @@
 // What the two sides of backward.cu share: the parameters, shared memory and their barriers.
 #pragma once
 
+#include "attn/sm90/barrier.cuh"
 #include "sparse_mla/common/stage.cuh"
 
 namespace attn::mla {
@@ -43,10 +44,11 @@ struct BackwardMemory {
   } heads[kDim / 64];
   Panel<kTile> keys[kDim / 64], grad_scores;
   float4 statistics[kGroupHeads / 2];  // the denominators of two heads, and their deltas
+  Barrier has_statistics;              // racecheck cannot follow a named barrier in its place
 };
 
 // What one side announces, or both await. They do so in different places, which the aligned forms forbid.
-enum class Event { kLanded = 1, kStatistics, kGradScores, kHeadsAreFree, kKeysAreFree };
+enum class Event { kLanded = 1, kGradScores, kHeadsAreFree, kKeysAreFree };
 
 template <Event kEvent>
 __device__ void announce() {
