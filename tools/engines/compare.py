@@ -142,6 +142,11 @@ def busy_rate(engine: Engine, prompts: list[Tokens]) -> float:
     return _decode_rate(engine.busy_seconds, prompts, _PROFILED_TOKENS)
 
 
+def busy_prefill(engine: Engine) -> float:
+    """The same for a prefill."""
+    return 2**15 / engine.busy_seconds(draw_prompts("busy", [2**15]), 1)
+
+
 def rates(engines: Sequence[Engine], turns: int = _TURNS) -> dict[str, list[float]]:
     """Each engine's median of tokens a second. They take turns, of which the first only warms up."""
     found = {}
@@ -177,6 +182,7 @@ def main() -> None:
         for name, (our_rate, their_rate) in rates([ours, theirs]).items():
             print(f"{name}: {our_rate:.0f} tokens a second against {their_rate:.0f}, so {our_rate / their_rate:.2f}")
         print(f"Peak memory: {peak_bytes(ours) / 2**30:.2f} GiB against {peak_bytes(theirs) / 2**30:.2f}")
+        print(f"prefill of 32k, by the GPU's busy time: {busy_prefill(ours) / busy_prefill(theirs):.2f}")
         for name, prompts in DECODES.items():
             print(f"{name}, by the GPU's busy time: {busy_rate(ours, prompts) / busy_rate(theirs, prompts):.2f}")
         print("Kernels with us:", ours.calls(), "\nWithout us:", theirs.calls())

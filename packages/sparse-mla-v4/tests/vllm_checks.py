@@ -123,6 +123,7 @@ def v4():
     widen_every_prefill()
     for layer in layers:
         check_v4(config, layer, *MIXED)
+        check_v4(config, layer, [801, 830], [1, 20])  # one prefill, whose entries need no table
 
 
 def dsa(cache, capability="9.0"):

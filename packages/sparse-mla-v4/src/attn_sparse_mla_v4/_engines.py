@@ -32,8 +32,7 @@ VLLM = Engine(
         ),
         f"{_MLA}.sparse_swa:DeepseekSparseSWAMetadata": (
             "... block_table slot_mapping query_start_loc_cpu is_valid_token token_to_req_indices decode_swa_indices "
-            "decode_swa_lens prefill_swa_indices prefill_swa_lens prefill_seq_lens prefill_seq_lens_cpu "
-            "prefill_gather_lens"
+            "decode_swa_lens prefill_swa_indices prefill_swa_lens prefill_seq_lens_cpu"
         ),
         f"{_IMPL}._compute_fp8_mixed_batch": "self num_heads vllm_config sliding_window",
         f"{_IMPL}._forward_fp8_kv_mixed_batch": "self q kv_c_and_k_pe_cache topk_indices attn_metadata kernel_metadata",

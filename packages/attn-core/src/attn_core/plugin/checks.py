@@ -1,6 +1,5 @@
 """Argument checks that the ops share. Each error names the argument, its value and what is accepted."""
 
-import itertools
 import math
 import numbers
 import operator
@@ -60,25 +59,27 @@ def check_range(name: str, values: Tensor, low: int, high: int, used: Tensor | b
         raise ValueError(f"{name}{where} is {values[tuple(where)].item()}; it takes {low} to {high}")
 
 
-def _span(x: Tensor) -> tuple[int, int]:
-    start = x.data_ptr()
+def _bytes_spanned(x: Tensor) -> int:
     if x.is_contiguous():
-        return start, start + x.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return start, start + (last + 1) * x.element_size()
+        return x.nbytes
+    strides = x.stride()
+    return (sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize if x.numel() else 0
 
 
 def check_addresses(arguments: Mapping[str, object], aligned: Collection[str], written: Collection[str]) -> None:
     """The checks that need real tensors, and so cannot be traced. `custom_op` makes them for a record's marks."""
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.numel()}
-    for name in aligned:
-        if name in tensors and (offset := tensors[name].data_ptr() % 16):
-            raise ValueError(f"{name} starts {offset} bytes past a multiple of 16; it must be at one")
-    written = [name for name in written if name in tensors]
-    spans = {name: _span(x) for name, x in tensors.items()} if written else {}
-    for name, other in itertools.product(written, spans):
-        if other != name and spans[name][0] < spans[other][1] and spans[other][0] < spans[name][1]:
-            raise ValueError(f"{name} overlaps {other} in memory; it takes a range of its own")
+    spans = {}
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and (size := _bytes_spanned(x)):
+            start = x.data_ptr()
+            if start % 16 and name in aligned:
+                raise ValueError(f"{name} starts {start % 16} bytes past a multiple of 16; it must be at one")
+            spans[name] = start, start + size
+    for name in written:
+        start, end = spans.get(name, (0, 0))
+        for other, (other_start, other_end) in spans.items():
+            if start < other_end and other_start < end and other != name:
+                raise ValueError(f"{name} overlaps {other} in memory; it takes a range of its own")
 
 
 def check_activation(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> None:

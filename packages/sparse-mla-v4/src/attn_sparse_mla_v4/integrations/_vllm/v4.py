@@ -64,33 +64,36 @@ class Attention(DeepseekV4FlashMLAAttention):
             insert_rows(cache.unsqueeze(-2), slots, kv[rows], positions=positions[rows], cos_sin=cos_sin)
         return q
 
-    def _output_weight(self) -> Quantized | None:
-        """None unless `wo_a` is a plain FP8 projection with a scale for each block."""
-        if type(self.wo_a) is not DeepseekV4GroupedWoA or self.wo_a.weight.dtype != quantized.FP8:
-            return None
-        values = self.wo_a.weight.flatten(0, -2)
+    def _output_weight(self) -> Quantized:
         scales = getattr(self.wo_a, "weight_scale", None)
-        scales = (self.wo_a.weight_scale_inv if scales is None else scales).flatten(0, -2)
-        is_by_block = scales.dtype == torch.float32 and [quantized.BLOCK * n for n in scales.shape] == [*values.shape]
-        return Quantized(values, scales) if is_by_block else None
+        scales = self.wo_a.weight_scale_inv if scales is None else scales
+        return Quantized(self.wo_a.weight.flatten(0, -2), scales.flatten(0, -2))
+
+    @functools.cached_property
+    def _projects_output(self) -> bool:
+        """Whether `wo_a` is a plain FP8 projection with a scale for each block."""
+        if type(self.wo_a) is not DeepseekV4GroupedWoA or self.wo_a.weight.dtype != quantized.FP8:
+            return False
+        weight = self._output_weight()
+        covered = [quantized.BLOCK * n for n in weight.scales.shape]
+        return weight.scales.dtype == torch.float32 and covered == [*weight.values.shape]
 
     def _alloc_attn_out(self, num_tokens: int, hidden_states: Tensor) -> Any:
-        if self._output_weight() is None:
+        if not self._projects_output:
             return super()._alloc_attn_out(num_tokens, hidden_states)
         shape = num_tokens, self.n_local_groups, self.n_local_heads // self.n_local_groups * self.head_dim
         out = quantized.allocate(hidden_states, shape)
         return QuantizedActivation(out.values, out.scales, hidden_states.dtype, out.values.shape, kFp8Dynamic128Sym)
 
     def _o_proj(self, o: Any, positions: Tensor) -> Tensor:
-        if (weight := self._output_weight()) is None:
+        if not self._projects_output:
             return super()._o_proj(o, positions)
-        return self.wo_b(fp8_linear(Quantized(o.data, o.scale), weight).flatten(1))
+        return self.wo_b(fp8_linear(Quantized(o.data, o.scale), self._output_weight()).flatten(1))
 
     def forward_mqa(self, q: Tensor, kv: Tensor, positions: Tensor, output: Any) -> None:
         steps, done = get_forward_context().attn_metadata, 0
         if steps is None:  # the run by which the engine measures memory
-            of_window = widening.most_rows(self.max_num_batched_tokens * self.window_size)
-            q.new_empty(of_window + widening.MOST_ROWS * (self.compress_ratio > 1), self.head_dim)
+            q.new_empty(widening.MOST_ROWS * (self.compress_ratio > 1), self.head_dim)
         else:
             window, entries = steps[self.swa_cache_layer.prefix], steps.get(self.prefix)
             for rows, pools in self._prefill_pools(window, entries, positions) if window.num_prefills else ():
@@ -136,13 +139,14 @@ class Attention(DeepseekV4FlashMLAAttention):
 
     def _prefill_pools(self, window: Any, entries: Any, positions: Tensor) -> Iterator[tuple[slice, list[KVPool]]]:
         cache, first = self.swa_cache_layer.kv_cache.unsqueeze(-2), window.num_decode_tokens
-        for run, recent in v4_prefill.windows(window, cache):
-            pools = [recent.pool(cache)]
+        for run in v4_prefill.runs_of(window):
+            rows = slice(run.tokens.start - first, run.tokens.stop - first)
+            pools = [KVPool(cache, window.prefill_swa_indices[rows, 0], window.prefill_swa_lens[rows])]
             if self.compress_ratio > 1:
                 chosen = (
                     entries.c128a_prefill_topk_indices if self.indexer is None else self.topk_indices_buffer[first:]
                 )
-                chosen = chosen[run.tokens.start - first : run.tokens.stop - first]
+                chosen = chosen[rows]
                 older = v4_prefill.entries(entries, window, run, positions, self.compress_ratio, chosen)
                 pools.append(older.pool(self.kv_cache.unsqueeze(-2), chosen))
             yield run.tokens, pools

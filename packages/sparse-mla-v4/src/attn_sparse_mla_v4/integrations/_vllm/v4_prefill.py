@@ -1,22 +1,15 @@
-"""What the prefills of one step of V4 read. The layers that share the engine's metadata share this too."""
+"""The entries that the prefills of one step of V4 read. The layers that share the engine's metadata share this too.
+
+A prefill of few heads waits for the host, so each launch that a layer saves counts.
+"""
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from attn_core import KVPool
 from attn_sparse_mla_v4 import entry_slots
 from attn_sparse_mla_v4.integrations._vllm.widening import Run, Source, runs
-
-
-class Window(NamedTuple):
-    source: Source
-    slots: Tensor
-    lengths: Tensor
-
-    def pool(self, cache: Tensor) -> KVPool:
-        return KVPool(self.source.rows(cache), self.slots, self.lengths)
 
 
 class Entries(NamedTuple):
@@ -26,8 +19,11 @@ class Entries(NamedTuple):
     lengths: Tensor
 
     def pool(self, cache: Tensor, selection: Tensor) -> KVPool:
-        slots = entry_slots(selection, self.source.table, page_size=cache.shape[1], sequences=self.requests)
-        return KVPool(self.source.rows(cache), slots, self.lengths)
+        table, rows = self.source.table, self.source.rows(cache)
+        if self.source.copied is not None and table.shape[0] == 1:  # the copy has that request's entries in order
+            return KVPool(rows, selection, self.lengths)
+        slots = entry_slots(selection, table, page_size=cache.shape[1], sequences=self.requests)
+        return KVPool(rows, slots, self.lengths)
 
 
 def _remembered(metadata: Any) -> dict[object, Any]:
@@ -35,29 +31,12 @@ def _remembered(metadata: Any) -> dict[object, Any]:
     return vars(metadata).setdefault("attn_kernels", {})
 
 
-def _window(step: Any, run: Run, cache: Tensor) -> Window:
-    table, (pages, page_size), first = step.block_table[run.requests], cache.shape[:2], step.num_decode_tokens
-    rows = slice(run.tokens.start - first, run.tokens.stop - first)
-    slots, lengths = step.prefill_swa_indices[rows, 0], step.prefill_swa_lens[rows]
-
-    # Each request's pages, from that of the oldest token that it still sees.
-    prefills = slice(run.requests.start - step.num_decodes, run.requests.stop - step.num_decodes)
-    oldest = (step.prefill_seq_lens[prefills] - step.prefill_gather_lens[prefills]) // page_size
-    numbers = oldest[:, None] + torch.arange((run.most_new + slots.shape[1]) // page_size + 2, device=cache.device)
-    seen = table.gather(1, numbers.clamp(max=table.shape[1] - 1)).clamp(0, pages - 1)
-    source = Source.of(seen, page_size, slots.numel())
-    if source.copied is not None:
-        places = seen.new_full((pages,), -1).index_put_((seen,), source.table)
-        slots = entry_slots(slots, places.expand(len(slots), -1), page_size=page_size)
-    return Window(source, slots, lengths)
-
-
-def windows(step: Any, cache: Tensor) -> list[tuple[Run, Window]]:
+def runs_of(step: Any) -> list[Run]:
     known = _remembered(step)
-    if "windows" not in known:
+    if "runs" not in known:
         starts, lengths = step.query_start_loc_cpu.tolist(), step.prefill_seq_lens_cpu.tolist()
-        known["windows"] = [(run, _window(step, run, cache)) for run in runs(starts, lengths, step.num_decodes, 4)]
-    return known["windows"]
+        known["runs"] = list(runs(starts, lengths, step.num_decodes, 4))
+    return known["runs"]
 
 
 def entries(step: Any, window: Any, run: Run, positions: Tensor, ratio: int, selection: Tensor) -> Entries:

@@ -21,25 +21,19 @@ class Run(NamedTuple):
     tokens: slice
     longest: int
     """The most tokens that one of them has, with those of this step."""
-    most_new: int
 
 
 def runs(starts: Sequence[int], lengths: Sequence[int], first: int, tokens_of_row: int = 1) -> Iterator[Run]:
     """Of the requests from `first` on, which have these lengths. `starts` has every request's start, and the end."""
-    begin, longest, most_new = first, 0, 0
+    begin, longest = first, 0
     for request, length in enumerate(lengths, first):
         if request > begin and (request + 1 - begin) * max(longest, length) > MOST_ROWS * tokens_of_row:
-            yield Run(slice(begin, request), slice(starts[begin], starts[request]), longest, most_new)
-            begin, longest, most_new = request, 0, 0
-        longest, most_new = max(longest, length), max(most_new, starts[request + 1] - starts[request])
+            yield Run(slice(begin, request), slice(starts[begin], starts[request]), longest)
+            begin, longest = request, 0
+        longest = max(longest, length)
     if lengths:
         end = first + len(lengths)
-        yield Run(slice(begin, end), slice(starts[begin], starts[end]), longest, most_new)
-
-
-def most_rows(reads: int) -> int:
-    """That it pays to copy, for a run that reads so many."""
-    return max(0, min(MOST_ROWS, (reads - _READS_OF_THE_LAUNCHES) // _READS_OF_A_ROW))
+        yield Run(slice(begin, end), slice(starts[begin], starts[end]), longest)
 
 
 class Source(NamedTuple):
@@ -53,7 +47,7 @@ class Source(NamedTuple):
     @staticmethod
     def of(table: Tensor, page_size: int, reads: int) -> "Source":
         """For a run that reads so many rows from the table's pages."""
-        if not 0 < table.numel() * page_size <= most_rows(reads):
+        if not 0 < table.numel() * page_size <= min(MOST_ROWS, (reads - _READS_OF_THE_LAUNCHES) // _READS_OF_A_ROW):
             return Source(table, None)
         slots = table[..., None] * page_size + torch.arange(page_size, dtype=table.dtype, device=table.device)
         return Source(
