@@ -109,6 +109,7 @@ class Assembled:
             _output,
             _cache.read_cache,
         )
+        torch.compiler.reset()  # after a few workloads, Dynamo would leave these steps uncompiled
         self._compiled: dict[Any, Any] = {step: torch.compile(step, dynamic=False) for step in steps}
         self._is_decode, (state_slots, entry_slots, self._counts) = plan.ring_slots is None, plan.compressions[CSA]
         (run,) = plan.runs
