@@ -9,6 +9,7 @@ import torch
 
 from attn_core._cli.main import main
 from attn_core._dispatch import choice, errors
+from attn_core.plugin import Library
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -28,6 +29,13 @@ def fresh_state(monkeypatch, tmp_path):
     monkeypatch.setattr(errors, "_warned", set())
     choice.forget_choices()
     yield
+    choice.forget_choices()
+
+
+@pytest.fixture
+def without_libraries(monkeypatch, fresh_state):
+    """Those that are installed would go before a kernel of ours that has never been timed."""
+    monkeypatch.setattr(Library, "installed", lambda library, real=Library.installed: library.bundled and real(library))
     choice.forget_choices()
 
 

@@ -65,6 +65,7 @@ def test_under_compute_sanitizer(backend, cut):
     )
 
 
+@pytest.mark.usefixtures("without_libraries")
 def test_the_benchmark_takes_it_once_verified():
     with posing("v4-immediate", verified=True):
         ours = run_race(replace(suites.decode(GPU).races[0](), replays=False), GPU, 1).entries[0]

@@ -67,7 +67,7 @@ def test_under_compute_sanitizer():
     sanitize("memcheck", "4attn3vsa", HERE / "launch_scenarios.py", "vsa.sm100", built("vsa-immediate").name)
 
 
-@pytest.mark.usefixtures("fresh_state")
+@pytest.mark.usefixtures("without_libraries")
 def test_it_is_chosen_only_once_verified():
     inputs, grad, options = draw({"grid": (4, 4, 8), "topk": 1})
     with posing("vsa-immediate"):
@@ -79,7 +79,7 @@ def test_it_is_chosen_only_once_verified():
         assert fastvideo.is_supported(inputs[0].transpose(1, 2), torch.full((2,), 64, device=GPU))
 
 
-@pytest.mark.usefixtures("fresh_state")
+@pytest.mark.usefixtures("without_libraries")
 def test_an_image_is_not_launched_on_another_architecture():
     inputs, _, options = draw({"grid": (4, 4, 8), "topk": 1})
     expected = results(inputs, None, **options, backend="vsa.triton")
@@ -96,7 +96,7 @@ def test_an_image_is_not_launched_on_another_architecture():
 def test_the_benchmark_pins_it(monkeypatch):
     monkeypatch.setattr(bench, "_OF_GB300", [Shape(heads=2, tokens=512, topk=2)])
     with posing("vsa-immediate"):
-        rows = [run_race(build(), GPU, 1) for build in bench.posing(GPU).races]
+        rows = [run_race(build(), GPU, 1) for build in bench.blackwell(GPU).races]
     assert [[(each.name, each.failure) for each in row.entries[:2]] for row in rows] == [
         [("vsa.sm100", None), ("vsa.triton", None)]
     ] * 2
