@@ -113,14 +113,14 @@ def mix_rows(
 
 @kernel(_SIZES)
 def mix_heads(
-    factors: Ptr,
-    x: Ptr,
-    x_stride: Int,
-    x_head_stride: Int,
-    more_factors: Ptr,
-    y: Ptr,
-    y_stride: Int,
-    y_head_stride: Int,
+    grad_scores: Ptr,
+    q: Ptr,
+    q_stride: Int,
+    q_head_stride: Int,
+    weights: Ptr,
+    grad_out: Ptr,
+    grad_out_stride: Int,
+    grad_out_head_stride: Int,
     indices: Ptr,
     lengths: Ptr,
     out: Ptr,
@@ -133,9 +133,9 @@ def mix_heads(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Each selection gets the sum of its factors times the heads of x, and of any more factors times those of y.
+    """dK = dS^T Q + P^T dO for each selection. The rotary channels have no `grad_out`.
 
-    That is added to its row of `out`, or else stored in [T x M, channels].
+    That is added to its row of `out`, or else stored in [T q M, channels].
     """
     width = width // KEYS * KEYS
     block, channel = places(PARTS, CHANNELS)
@@ -145,11 +145,13 @@ def mix_heads(
     sums, start = tl.zeros([KEYS, CHANNELS], tl.float32), query * heads * width
     for first in range(0, heads, HEADS):
         head = first + tl.arange(0, HEADS)
-        some = tl.trans(load_heads(factors + start, width, head, heads, column))
-        sums = tl.dot(some, load_heads(x + query * x_stride, x_head_stride, head, heads, channel), sums)
-        if y is not None:
-            some = tl.trans(load_heads(more_factors + start, width, head, heads, column))
-            sums = tl.dot(some, load_heads(y + query * y_stride, y_head_stride, head, heads, channel), sums)
+        some = tl.trans(load_heads(grad_scores + start, width, head, heads, column))
+        sums = tl.dot(some, load_heads(q + query * q_stride, q_head_stride, head, heads, channel), sums)
+        if grad_out is not None:
+            some = tl.trans(load_heads(weights + start, width, head, heads, column))
+            sums = tl.dot(
+                some, load_heads(grad_out + query * grad_out_stride, grad_out_head_stride, head, heads, channel), sums
+            )
     slot = tl.load(indices + query * width + column)[:, None]
     if IS_ADDED:
         tl.atomic_add(out + slot.to(tl.int64) * out_stride + channel, sums, slot >= 0, sem="relaxed")
