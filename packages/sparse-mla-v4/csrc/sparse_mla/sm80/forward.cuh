@@ -43,7 +43,7 @@ class Attention {
 
       // Mainloop.
       for (bool is_first = true, is_last = false; !is_last; is_first = false) {
-        loader.template advance<!kIsWide>();
+        loader.advance();
         is_last = loader.ends_item();
         if constexpr (kIsWide) {
           team_.weigh(loader.panels(), shared_.exchanges[team()], loader.valid(), is_first);

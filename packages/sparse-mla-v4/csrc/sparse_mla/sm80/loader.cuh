@@ -61,12 +61,11 @@ class Loader {
 
   // The whole CTA moves on to the next tile, and refills the stage of the last one.
   // Before it does so again, each warp must `hand_over` and then `widen`.
-  // Where warps wait long for the last one, racecheck misses that one's stores unless they all meet twice.
-  template <bool kMeetsTwice>
   __device__ void advance() {
     await_copies<kStages - 2>();
     __syncthreads();
-    if (kMeetsTwice) asm volatile("bar.sync %0, 256;" ::"n"(kSecondBarrier) : "memory");
+    // With one barrier, racecheck takes the last warp's accesses before it for races.
+    asm volatile("bar.sync %0, 256;" ::"n"(kSecondBarrier) : "memory");
     const uint32_t left = stage_;
     stage_ = following();
     if (copies()) copy(left);
