@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "attn/common/cache_hints.cuh"
+
 namespace attn {
 
 // Unless `is_read`, writes zeros and does not touch the source. What is read `kOnce` leaves L2 first.
@@ -10,7 +12,6 @@ template <int kBytes, bool kOnce = false>
 __device__ void copy_async(void* destination, const void* source, bool is_read) {
   const uint32_t address = __cvta_generic_to_shared(destination), bytes = is_read ? kBytes : 0;
   if constexpr (kOnce) {
-    constexpr uint64_t kEvictFirst = 0x12f0000000000000;
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], %2, %3, %4;" ::"r"(address), "l"(source),
                  "n"(kBytes), "r"(bytes), "l"(kEvictFirst)
                  : "memory");

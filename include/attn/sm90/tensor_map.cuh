@@ -6,13 +6,10 @@
 #include <array>
 #include <cute/arch/copy_sm90_desc.hpp>
 
+#include "attn/common/cache_hints.cuh"
 #include "attn/common/launch.cuh"
 
 namespace attn {
-
-// What a copy asks of L2.
-inline constexpr auto kEvictNormal = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                      kEvictFirst = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
 struct Axis {
   int64_t size;

@@ -16,6 +16,7 @@
 #pragma once
 
 #include "attn/sm100/tcgen05.cuh"
+#include "block_sparse/common/cursor.cuh"
 #include "common_tiles.cuh"
 #include "tile_scheduler.cuh"
 
@@ -25,18 +26,6 @@ namespace attn::vsa {
 inline constexpr int kStepRows = 2 * kTile, kPageRows = 16, kStepPages = kStepRows / kPageRows,
                      kHalfPages = kStepPages / 2;
 inline constexpr int kMessages = 4, kGroupThreads = 128;
-
-// A place in a ring, and the parity of the phase that fills it.
-template <int kSize>
-struct Cursor {
-  uint32_t index = 0, parity = 0;
-
-  __device__ Cursor take() {
-    const Cursor present = *this;
-    if (++index == kSize) index = 0, parity ^= 1;
-    return present;
-  }
-};
 
 // One operand's rows of a step, in panels of kPanel channels with the 128-byte swizzle.
 template <int kHeadDim>

@@ -1,6 +1,7 @@
 // The warp that walks the lists and issues TMA.
 #pragma once
 
+#include "attn/common/cache_hints.cuh"
 #include "pipeline.cuh"
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -178,8 +179,7 @@ class Producer {
       __syncwarp();
       for (int panel = 0; panel < Shared::kHeadDim / kPanel && loads; ++panel) {
         const Place& place = page.place;
-        cute::SM90_TMA_LOAD_5D::copy(&tensor.maps[place.map()], loaded.handle(),
-                                     uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+        cute::SM90_TMA_LOAD_5D::copy(&tensor.maps[place.map()], loaded.handle(), kEvictNormal,
                                      shared_.stages[stage.index].panels[panel][row], panel * kPanel, place.x, place.y,
                                      place.z(), tensor.plane(batch, page.source.head));
       }

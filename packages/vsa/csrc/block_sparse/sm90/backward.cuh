@@ -151,7 +151,7 @@ class KeyTileConsumer {
   int group_;
   bool is_full_;
   StageCursor stage_;
-  RingCursor<kScoreBuffers> scores_;
+  Cursor<kScoreBuffers> scores_;
   float grad_k_[kHeadDim / 2], grad_v_[kHeadDim / 2];
 };
 
@@ -240,7 +240,7 @@ class QueryTileConsumer {
   BackwardMemory<kHeadDim>& shared_;
   int warp_;
   StageCursor stage_;
-  RingCursor<kOutgoingPanels> outgoing_;
+  Cursor<kOutgoingPanels> outgoing_;
   uint32_t counts_ = 0;  // of the dS' that each key consumer has handed over, modulo 4, in four bits each
 };
 

@@ -3,6 +3,7 @@
 
 #include "attn/sm90/panel.cuh"
 #include "backward_steps.cuh"
+#include "block_sparse/common/cursor.cuh"
 
 #include <cute/arch/cluster_sm90.hpp>
 
@@ -11,17 +12,8 @@ namespace attn::vsa {
 // Of Q and dO; of dS' for each key consumer; and of dQ's panels on their way out.
 inline constexpr uint32_t kBackwardStages = 3, kScoreBuffers = 2, kOutgoingPanels = 2;
 
-// A place in a ring of buffers.
-template <uint32_t kCount>
-struct RingCursor {
-  uint32_t index = 0, parity = 0;
-
-  __device__ void advance() {
-    if (++index == kCount) index = 0, parity ^= 1;
-  }
-};
 // The producer and all three consumers pass through every stage.
-using StageCursor = RingCursor<kBackwardStages>;
+using StageCursor = Cursor<kBackwardStages>;
 
 // What a stage holds.
 struct alignas(8) StageInfo {

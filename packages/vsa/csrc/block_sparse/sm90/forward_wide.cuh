@@ -18,9 +18,11 @@
 
 #include <cuda/ptx>
 
+#include "attn/common/cache_hints.cuh"
 #include "accumulator.cuh"
 #include "attn/sm90/barrier.cuh"
 #include "attn/sm90/panel.cuh"
+#include "block_sparse/common/cursor.cuh"
 #include "params.cuh"
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -34,20 +36,11 @@ static_assert(32 * kConsumerWarps * kRegisters + 128 * kProducerRegisters <= 655
 
 using Stage = Panel<kWideTile>[kPanels];
 
-template <int kStages>
+template <uint32_t kStages>
 struct Ring {
   Barrier loaded[kStages], free[kStages];
 
   __device__ void init(int stage) { loaded[stage].init(1), free[stage].init(kConsumerWarps); }
-};
-
-template <int kStages>
-struct Cursor {
-  uint32_t stage = 0, parity = 0;
-
-  __device__ void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
-  }
 };
 
 inline constexpr int kKeyStages = 4, kValueStages = 3;
@@ -96,13 +89,13 @@ class Producer {
           const uint32_t next = __shfl_sync(kWholeWarp, found, __ffs(lanes) - 1);
           announce(next & 0xff);
           load(shared_.k, shared_.keys, k_, p_.k, p_.k.plane(item.batch, kv_head), next >> 8, next & 0xff);
-          shared_.values.free[v_.stage].wait(v_.parity ^ 1);
+          shared_.values.free[v_.index].wait(v_.parity ^ 1);
           load(shared_.v, shared_.values, v_, p_.v, p_.v.plane(item.batch, kv_head), next >> 8, next & 0xff);
         }
       }
     }
     announce(kNoMoreItems);
-    shared_.keys.loaded[k_.stage].arrive_if(lane_id() == 0);
+    shared_.keys.loaded[k_.index].arrive_if(lane_id() == 0);
   }
 
  private:
@@ -119,21 +112,21 @@ class Producer {
   }
 
   __device__ void announce(int content) {
-    shared_.keys.free[k_.stage].wait(k_.parity ^ 1);
-    if (lane_id() == 0) shared_.contents[k_.stage] = content;
+    shared_.keys.free[k_.index].wait(k_.parity ^ 1);
+    if (lane_id() == 0) shared_.contents[k_.index] = content;
   }
 
   // The load ends with the last valid row, and TMA zeroes the rows before the first.
-  template <int kStages>
+  template <uint32_t kStages>
   __device__ void load(Stage* stages, Ring<kStages>& ring, Cursor<kStages>& at, const TileMaps& tensor, int plane,
                        int tile, int valid) {
     if (lane_id() == 0) {
-      ring.loaded[at.stage].arrive_expecting(sizeof(Stage));
+      ring.loaded[at.index].arrive_expecting(sizeof(Stage));
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        cute::SM90_TMA_LOAD_5D::copy(tensor.maps, ring.loaded[at.stage].handle(),
-                                     uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), &stages[at.stage][panel],
-                                     panel * kPanel, valid - kWideTile, tile * kWideTile, 0, plane);
+        cute::SM90_TMA_LOAD_5D::copy(tensor.maps, ring.loaded[at.index].handle(), kEvictNormal,
+                                     &stages[at.index][panel], panel * kPanel, valid - kWideTile, tile * kWideTile, 0,
+                                     plane);
       }
     }
     __syncwarp();
@@ -180,7 +173,7 @@ class Consumer {
     result_.round(scores, weights);
 
     for (valid = wait_for_keys(); valid > 0;) {
-      shared_.values.loaded[v_.stage].wait(v_.parity);
+      shared_.values.loaded[v_.index].wait(v_.parity);
       wait_turn();
       issue_scores(scores);
       issue_values(weights);
@@ -195,7 +188,7 @@ class Consumer {
       result_.round(scores, weights);
     }
 
-    shared_.values.loaded[v_.stage].wait(v_.parity);
+    shared_.values.loaded[v_.index].wait(v_.parity);
     issue_values(weights);
     finish_values();
     return valid;
@@ -203,7 +196,7 @@ class Consumer {
 
   // S = Q K^T.
   __device__ void issue_scores(float (&scores)[kWideTile / 2]) {
-    const uint64_t keys = shared_.k[k_.stage][0].channels(0);
+    const uint64_t keys = shared_.k[k_.index][0].channels(0);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kHeadDim / 16; ++step) {
@@ -234,7 +227,7 @@ class Consumer {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kWideTile / 16; ++step) {
-      wgmma::mma_rs<T, wgmma::Major::MN>(result_.out, weights + 4 * step, shared_.v[v_.stage][0].rows(step), true);
+      wgmma::mma_rs<T, wgmma::Major::MN>(result_.out, weights + 4 * step, shared_.v[v_.index][0].rows(step), true);
     }
     cute::warpgroup_commit_batch();
   }
@@ -249,7 +242,7 @@ class Consumer {
     const int row = threadIdx.x / 32 * 16 + lane_id() % 16;
 #pragma unroll
     for (int step = 0; step < kHeadDim / 16; ++step) {
-      shared_.k[k_.stage][step / 4].load(row, step % 4 * 2 + lane_id() / 16, q_ + 4 * step);
+      shared_.k[k_.index][step / 4].load(row, step % 4 * 2 + lane_id() / 16, q_ + 4 * step);
     }
     // Without this fence the arrival can overtake the reads, and TMA then overwrites the stage too early.
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
@@ -267,13 +260,13 @@ class Consumer {
   }
 
   __device__ int wait_for_keys() {
-    shared_.keys.loaded[k_.stage].wait(k_.parity);
-    return uniform(lane_id() == 0 ? shared_.contents[k_.stage] : 0);
+    shared_.keys.loaded[k_.index].wait(k_.parity);
+    return uniform(lane_id() == 0 ? shared_.contents[k_.index] : 0);
   }
 
-  template <int kStages>
+  template <uint32_t kStages>
   __device__ void release(Ring<kStages>& ring, Cursor<kStages>& at) {
-    ring.free[at.stage].arrive_if(lane_id() == 0);
+    ring.free[at.index].arrive_if(lane_id() == 0);
     at.advance();
   }
 

@@ -1,6 +1,7 @@
 // One tile of 16-bit activations: into shared memory, and from there to the tensor cores.
 #pragma once
 
+#include "attn/common/cache_hints.cuh"
 #include "attn/common/accumulator_rows.cuh"
 #include "attn/sm90/barrier.cuh"
 #include "attn/common/warp.cuh"
@@ -25,9 +26,8 @@ struct alignas(1024) Tile {
   __device__ void load(const TileMaps& tensor, const Place& place, int plane, Barrier& loaded) {
 #pragma unroll
     for (int panel = 0; panel < kHeadDim / kPanel; ++panel) {
-      cute::SM90_TMA_LOAD_5D::copy(&tensor.maps[place.map()], loaded.handle(),
-                                   uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), panels[panel], panel * kPanel,
-                                   place.x, place.y, place.z(), plane);
+      cute::SM90_TMA_LOAD_5D::copy(&tensor.maps[place.map()], loaded.handle(), kEvictNormal, panels[panel],
+                                   panel * kPanel, place.x, place.y, place.z(), plane);
     }
   }
 
