@@ -135,7 +135,7 @@ def mix_heads(
 ) -> None:
     """dK = dS^T Q + P^T dO for each selection. The rotary channels have no `grad_out`.
 
-    That is added to its row of `out`, or else stored in [T q M, channels].
+    That is added to its row of `out`, or else stored in [T x M, channels].
     """
     width = width // KEYS * KEYS
     block, channel = places(PARTS, CHANNELS)
