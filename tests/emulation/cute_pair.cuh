@@ -1,4 +1,4 @@
-// How CuTe's products by a pair of CTAs begin and end.
+// What CuTe's products by a pair of CTAs share.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -16,6 +16,19 @@ __device__ inline void begin_pair(int columns, uint32_t& base, uint64_t& done) {
   if (threadIdx.x < 32) allocator.allocate(columns, &base), allocator.release_allocation_lock();
   if (threadIdx.x == 0) initialize_barrier(done, 1);
   __syncthreads();
+}
+
+__device__ auto matrix(auto* start, auto rows, auto columns) {
+  return make_tensor(make_gmem_ptr(start), make_shape(rows, columns), LayoutRight{});
+}
+
+// A copy in shared memory, K-major with the 128-byte swizzle.
+template <class T>
+__device__ auto staged(auto source, T* room) {
+  auto shared =
+      make_tensor(make_smem_ptr(room), UMMA::tile_to_mma_shape(UMMA::Layout_K_SW128_Atom<T>{}, shape(source)));
+  for (int i = threadIdx.x; i < size(source); i += 128) shared(i) = source(i);
+  return shared;
 }
 
 // Waits for the product, copies its sums to `out`, and frees the tensor memory.

@@ -12,16 +12,10 @@ extern "C" __global__ void __cluster_dims__(2)
 
   auto mma = make_tiled_mma(Atom{});
   const auto own = mma.get_slice(block_rank_in_cluster());
-  const auto matrix = [](auto* start, auto columns) {
-    return make_tensor(make_gmem_ptr(start), make_shape(_128{}, columns), LayoutRight{});
-  };
-  const auto own_a = own.partition_A(matrix(a + blockIdx.x / 2 * 128 * 64, _64{}));
-  const auto own_b = own.partition_B(matrix(b, _64{}));
-  auto own_out = own.partition_C(matrix(out + blockIdx.x / 2 * 128 * 128, _128{}));
-
-  const auto layout = UMMA::tile_to_mma_shape(UMMA::Layout_K_SW128_Atom<bfloat16_t>{}, shape(own_b));
-  auto shared_b = make_tensor(make_smem_ptr(half_of_b), layout);
-  for (int i = threadIdx.x; i < size(own_b); i += 128) shared_b(i) = own_b(i);
+  const auto own_a = own.partition_A(matrix(a + blockIdx.x / 2 * 128 * 64, _128{}, _64{}));
+  const auto own_b = own.partition_B(matrix(b, _128{}, _64{}));
+  auto own_out = own.partition_C(matrix(out + blockIdx.x / 2 * 128 * 128, _128{}, _128{}));
+  const auto shared_b = staged(own_b, half_of_b);
 
   auto sums = own.make_fragment_C(own_out);
   auto held_a = own.make_fragment_A(shape(own_a));

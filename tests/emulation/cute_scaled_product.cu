@@ -30,18 +30,9 @@ extern "C" __global__ void __cluster_dims__(2)
 
   auto mma = make_tiled_mma(Atom{});
   const auto own = mma.get_slice(block_rank_in_cluster());
-  const auto matrix = [](auto* start, auto columns) {
-    return make_tensor(make_gmem_ptr(start), make_shape(_256{}, columns), LayoutRight{});
-  };
-  const auto staged = [](auto source, Code* room) {
-    auto shared =
-        make_tensor(make_smem_ptr(room), UMMA::tile_to_mma_shape(UMMA::Layout_K_SW128_Atom<Code>{}, shape(source)));
-    for (int i = threadIdx.x; i < size(source); i += 128) shared(i) = source(i);
-    return shared;
-  };
-  const auto shared_a = staged(own.partition_A(matrix(a + blockIdx.x / 2 * 256 * 128, _128{})), halves[0]);
-  const auto shared_b = staged(own.partition_B(matrix(b, _128{})), halves[1]);
-  auto own_out = own.partition_C(matrix(out + blockIdx.x / 2 * 256 * 256, _256{}));
+  const auto shared_a = staged(own.partition_A(matrix(a + blockIdx.x / 2 * 256 * 128, _256{}, _128{})), halves[0]);
+  const auto shared_b = staged(own.partition_B(matrix(b, _256{}, _128{})), halves[1]);
+  auto own_out = own.partition_C(matrix(out + blockIdx.x / 2 * 256 * 256, _256{}, _256{}));
 
   // As in CUTLASS's block-scaled collective, a CTA has the scales of its rows of A, and of all rows of B.
   const auto shape_of = [](auto rows) { return make_shape(make_shape(rows, Shape<_32, _1>{}), _1{}, _4{}); };
