@@ -28,6 +28,8 @@ from typing import Any, TextIO
 from engines import models
 from engines.worker import SETUP, Completion, Setup, Tokens
 
+Clock = Callable[[list[Tokens], int], float]
+"""The seconds that it takes to continue prompts by so many tokens."""
 KERNELS = {
     "our attention": r"sparse_mla_(wide|narrow)",
     "our logits": r"attn::.*index_logits",
@@ -112,11 +114,15 @@ def differences(first: list[Completion], second: list[Completion]) -> dict[str, 
     }
 
 
+def _prefill_rate(clock: Clock, seed: object) -> float:
+    return 2**15 / clock(draw_prompts(seed, [2**15]), 1)
+
+
 def _prefill(engine: Engine, turn: int) -> float:
-    return 2**15 / engine.seconds(draw_prompts(("prefill", turn), [2**15]), 1)
+    return _prefill_rate(engine.seconds, ("prefill", turn))
 
 
-def _decode_rate(clock: Callable[[list[Tokens], int], float], prompts: list[Tokens], steps: int) -> float:
+def _decode_rate(clock: Clock, prompts: list[Tokens], steps: int) -> float:
     return len(prompts) * steps / (clock(prompts, 9 + steps) - clock(prompts, 9))
 
 
@@ -144,7 +150,7 @@ def busy_rate(engine: Engine, prompts: list[Tokens]) -> float:
 
 def busy_prefill(engine: Engine) -> float:
     """The same for a prefill."""
-    return 2**15 / engine.busy_seconds(draw_prompts("busy", [2**15]), 1)
+    return _prefill_rate(engine.busy_seconds, "busy")
 
 
 def rates(engines: Sequence[Engine], turns: int = _TURNS) -> dict[str, list[float]]:
