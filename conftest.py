@@ -36,7 +36,6 @@ def fresh_state(monkeypatch, tmp_path):
 def without_libraries(monkeypatch, fresh_state):
     """Those that are installed would go before a kernel of ours that has never been timed."""
     monkeypatch.setattr(Library, "installed", lambda library, real=Library.installed: library.bundled and real(library))
-    choice.forget_choices()
 
 
 @pytest.fixture

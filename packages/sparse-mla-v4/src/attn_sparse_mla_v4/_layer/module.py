@@ -81,11 +81,12 @@ class V4Attention(nn.Module):
         """Keeps each FP8 matrix also in the form that the device's GEMMs need, if that is another."""
         device = self.get_buffer("sink").device
         self._is_plain = self._fp8 and plain_gemms.are_needed(device)
+        prefers_rows = plain_gemms.has_scaling_tensor_cores(device)
         for name in filter(self._is_fp8, self._parts()):
             weight = self._quantized(name)
             plain = plain_gemms.prepare(weight, name == "wo_a") if self._is_plain else (None, None)
             # `root_fusion` takes the first matrix by block, and a row's bits must not depend on which step has it.
-            is_by_row = name != "wq_a_and_wkv" and plain_gemms.has_scaling_tensor_cores(device)
+            is_by_row = name != "wq_a_and_wkv" and prefers_rows
             self._derive(f"{name}_plain", plain[0])
             self._derive(f"{name}_plain_scales", plain[1])
             self._derive(f"{name}_row_scales", scales_by_row(weight.scales) if is_by_row else None)
