@@ -90,9 +90,17 @@ def test_repeats_bit_for_bit_from_a_cold_start(backend, rows, heads, is_fp8):
         assert torch.equal(sparse_mla(q, kv, backend=backend), first)
 
 
+def assert_a_graph_agrees_with_calls_in_turn(chain):
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = chain(lambda: None)
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize(("rows", "heads"), [(1, 64), (16, 128), (200, 64)])
 def test_a_call_that_starts_early_waits_for_the_one_before(backend, rows, heads):
-    (q, kv), graph = draw(rows, heads), torch.cuda.CUDAGraph()
+    q, kv = draw(rows, heads)
 
     def chain(between):
         out = q
@@ -101,11 +109,20 @@ def test_a_call_that_starts_early_waits_for_the_one_before(backend, rows, heads)
             between()
         return out
 
-    expected = chain(torch.cuda.synchronize)
-    with torch.cuda.graph(graph):
-        out = chain(lambda: None)
-    graph.replay()
-    assert torch.equal(out, expected)
+    assert_a_graph_agrees_with_calls_in_turn(chain)
+
+
+def test_the_merge_waits_for_a_sink_that_the_call_before_writes(backend):
+    q, kv = draw(1)
+
+    def chain(between):
+        results = [(q, torch.zeros(1, 64, device="cuda"))]
+        for step in range(1, 20):
+            results.append(sparse_mla(q, kv, sink=results[-1][1][0], scale=step / 20, return_lse=True, backend=backend))
+            between()
+        return torch.stack([out for out, _ in results])
+
+    assert_a_graph_agrees_with_calls_in_turn(chain)
 
 
 @pytest.mark.parametrize("heads", [16, 128])

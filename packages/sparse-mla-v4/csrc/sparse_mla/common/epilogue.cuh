@@ -24,14 +24,18 @@ struct Epilogue {
     if (p.results.fp8_values.data) fp8(rotations);
   }
 
-  // One split of a query: fp32 sums for the merge kernel.
+  // One split of a query: fp32 sums for the merge kernel. Neighbouring lanes swap pairs, so that each stores 16 bytes.
   __device__ void partial() const {
+    const bool is_odd = lane_id() % 2;
     for_each_head([&](int half, int head, bool exists) {
-      if (!exists) return;
       float* start = p.partials.out + p.part(item, head) * kValueDim + first_channel;
-      float2* pairs = reinterpret_cast<float2*>(start) + lane_id() % 4;
+      float4* runs = reinterpret_cast<float4*>(start) + 2 * is_odd + lane_id() % 4 / 2;
 #pragma unroll
-      for (int i = 2 * half; i < kCount; i += 4) pairs[i / 4 * 4] = {sum[i], sum[i + 1]};
+      for (int i = 2 * half; i < kCount; i += 8) {
+        const float x = __shfl_xor_sync(kWholeWarp, is_odd ? sum[i] : sum[i + 4], 1);
+        const float y = __shfl_xor_sync(kWholeWarp, is_odd ? sum[i + 1] : sum[i + 5], 1);
+        if (exists) runs[i / 8 * 4] = is_odd ? float4{x, y, sum[i + 4], sum[i + 5]} : float4{sum[i], sum[i + 1], x, y};
+      }
     });
   }
 

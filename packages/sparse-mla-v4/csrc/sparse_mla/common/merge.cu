@@ -21,8 +21,9 @@ __device__ float warp_max(float x) {
 }
 
 // Turns the rotary channels back, and quantises with one exponent for the 128 channels of a warp or the 32 of eight lanes.
-__device__ void store_fp8(const Results& results, int row, int head, int channel, float2 low, float2 high) {
-  const float* cos_sin = results.rotation.of(row);
+__device__ void store_fp8(const Results& results, int row, int head, int64_t position, float2 low, float2 high) {
+  const int channel = 4 * threadIdx.x;
+  const float* cos_sin = results.rotation.at(position);
   if (const int pair = (channel - (kValueDim - kRotaryDim)) / 2; cos_sin && pair >= 0) {
     low = rotated<-1>(low, cos_sin, pair), high = rotated<-1>(high, cos_sin, pair + 1);
   }
@@ -38,25 +39,25 @@ __device__ void store_fp8(const Results& results, int row, int head, int channel
 __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_constant__ MergeParams p) {
   const int row = blockIdx.x / p.results.heads, head = blockIdx.x % p.results.heads, channel = 4 * threadIdx.x;
   const int splits = p.partials.splits;
-  const float2* statistics = p.partials.statistics + int64_t{blockIdx.x} * splits;
-  const float4* parts = reinterpret_cast<const float4*>(p.partials.out) + int64_t{blockIdx.x} * splits * kThreads;
 
-  // Let the next kernel start, and wait for the splits.
-  take_turn();
+  // The attention kernel admits this one once the call's inputs are there, so only the splits need waiting for.
   const float sink = sink_of(p.results, head);
+  const int64_t position = p.results.rotation.position(row);
+  take_turn();
 
   // The time goes into waiting for loads, so a batch is under way at once. The launch bounds grant its registers.
   Softmax softmax{kNoOffset, 0, -kInfinity};
   float4 sum{};
+#pragma unroll 1
   for (int first = 0; first < splits; first += kBatch) {
-    const int lane_split = first + lane_id();
-    const float2 mine =
-        lane_id() < kBatch && lane_split < splits ? __ldcg(statistics + lane_split) : float2{-kInfinity, -kInfinity};
+    const int part = blockIdx.x * splits + first, count = min(splits - first, kBatch);
+    const float4* parts = reinterpret_cast<const float4*>(p.partials.out) + int64_t{part} * kThreads + threadIdx.x;
     float4 batch[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      batch[i] = first + i < splits ? __ldcg(parts + (first + i) * kThreads + threadIdx.x) : float4{};
-    }
+    for (int i = 0; i < kBatch; ++i) batch[i] = i < count ? __ldcg(parts + i * kThreads) : float4{};
+    __syncwarp();  // or the compiler waits for the statistics before it asks for the last parts
+    const int lane = lane_id();
+    const float2 mine = lane < count ? __ldcg(p.partials.statistics + part + lane) : float2{-kInfinity, -kInfinity};
 
     // Rescale the sums to the largest lse so far, and add the batch.
     const float offset = fmaxf(softmax.offset, warp_max(mine.x)), factor = fast_exp2(softmax.offset - offset);
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 8) sparse_mla_merge(const __grid_con
     *reinterpret_cast<uint2*>(p.results.out.at(row, head) + channel) = {pack<Bf16>(low.x, low.y),
                                                                         pack<Bf16>(high.x, high.y)};
   }
-  if (p.results.fp8_values.data) store_fp8(p.results, row, head, channel, low, high);
+  if (p.results.fp8_values.data) store_fp8(p.results, row, head, position, low, high);
 }
 
 }  // namespace

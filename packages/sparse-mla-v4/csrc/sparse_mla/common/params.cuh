@@ -75,8 +75,10 @@ struct Rotation {
   const float* cos_sin;
   int64_t table_rows, table_stride;
 
+  __device__ int64_t position(int row) const { return positions ? positions[row] : -1; }
+
   // The query's cosines and sines; null for a negative position, which is not rotated.
-  __device__ const float* of(int row) const { return at(positions ? positions[row] : -1); }
+  __device__ const float* of(int row) const { return at(position(row)); }
   __device__ const float* at(int64_t position) const {
     return position < 0 ? nullptr : position < table_rows ? cos_sin + position * table_stride : kNanRow.values;
   }
