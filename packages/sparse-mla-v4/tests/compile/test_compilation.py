@@ -47,8 +47,8 @@ def test_the_blackwell_image(tmp_path):
     usage, functions = built_image(HERE.parent, tmp_path, "10.0a")
     assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}
     for name, count, mma in [
-        ("mla_sm100.*Li1E", 2, "UTCHMMA.WS"),
-        ("mla_sm100.*Li2E", 2, "UTCHMMA.2CTA"),
+        ("mla_sm100.*Li1E", 6, "UTCHMMA.WS"),
+        ("mla_sm100.*Li2E", 6, "UTCHMMA.2CTA"),
         ("v4_(linear|root)", 7, "UTCQMMA"),
         ("v4_linear.*ScaledTileILi2E", 1, "UTCQMMA.2CTA"),
         ("index_logits.*Lb0", 6, "UTCQMMA"),
@@ -74,7 +74,9 @@ def test_the_hopper_image(tmp_path):
     wide, narrow = (
         [code for code in functions if name in code.partition("\n")[0]] for name in ("mla_wide", "mla_narrow")
     )
-    assert len(wide) == len(narrow) == 2
+    assert len(wide) == len(narrow) == 6
+    # Only those for a mix of models' formats may outgrow 128 KiB of instructions, which slows a small decode.
+    assert sum("/*20000*/" in code for code in wide + narrow) <= 2
     assert all("USETMAXREG" in code and "HMMA" in code for code in narrow)
     for code in wide:
         assert "USETMAXREG" in code

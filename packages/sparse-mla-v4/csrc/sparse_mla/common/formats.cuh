@@ -111,4 +111,24 @@ __device__ void with_format(Format format, Visit visit) {
   visit(static_cast<First*>(nullptr));
 }
 
+template <class... Formats>
+bool visit_if_enough(uint32_t formats, auto visit) {
+  if (formats & ~(bit_of(Formats::kFormat) | ...)) return false;
+  visit.template operator()<Formats...>();
+  return true;
+}
+
+// Calls `visit.operator()<Formats...>()` with the smallest family that has these formats, which `bit_of` gives.
+// Each family has a kernel of its own, since a small decode takes 10% longer in one that outgrows the instruction cache.
+template <int kDim>
+void with_family(uint32_t formats, auto visit) {
+  if constexpr (kDim > 512) {
+    visit.template operator()<V32Format<kDim>>();
+  } else {
+    visit_if_enough<V4Format>(formats, visit) || visit_if_enough<V32Format<kDim>>(formats, visit) ||
+        visit_if_enough<V41Format>(formats, visit) || visit_if_enough<V41Format, V41Fp4Format>(formats, visit) ||
+        visit_if_enough<V32Format<kDim>, V4Format, V41Format, V41Fp4Format>(formats, visit);
+  }
+}
+
 }  // namespace attn::mla

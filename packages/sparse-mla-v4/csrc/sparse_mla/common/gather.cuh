@@ -15,9 +15,15 @@ class Gather {
   __device__ Gather(const Params& params, Ring& ring) : p_(params), ring_(ring), writer_(ring) {}
 
   __device__ __forceinline__ void run() {
-    for (uint32_t number = Ring::first_item(), turn = 0; number < p_.items; number += Ring::item_stride(), ++turn) {
+    for (uint32_t number = Ring::first_item(), turn = 0;; number += Ring::item_stride(), ++turn) {
+      // A late query's producer may in turn be waiting for earlier rows, so those must not be held up.
       const Item item = Ring::item(p_, number);
-      auto tiles = Tiles<kTogether>::of(p_, item, await(item.row));
+      const bool goes_on = number < p_.items && has_arrived(item.row);
+      if (!goes_on) writer_.drain();
+      if (number >= p_.items) return;
+
+      // An item whose query never comes selects nothing.
+      auto tiles = Tiles<kTogether>::of(p_, item, goes_on || arrives_in_time(item.row));
       const auto of_lane = [](int first_tile) { return first_tile + int(fresh_thread() % 32 / 8); };
 
       // Loads return in order, so each is asked for before the copies that would hold it up.
@@ -36,7 +42,6 @@ class Gather {
         }
       }
     }
-    writer_.drain();
   }
 
  private:
@@ -62,12 +67,12 @@ class Gather {
     return answer;
   }
 
-  // Whether the query became ready. Without it, an item selects nothing.
-  __device__ bool await(int row) {
+  __device__ bool has_arrived(int row) {
     if (!p_.signals.q_ready || row < p_.signals.ready_rows) return true;
-    if (ask_one_thread([&] { return is_ready(p_.signals, row); })) return true;
-    // The producer may in turn be waiting for earlier rows, so those must not be held up.
-    writer_.drain();
+    return ask_one_thread([&] { return is_ready(p_.signals, row); });
+  }
+
+  __device__ bool arrives_in_time(int row) {
     return ask_one_thread([&] { return await_query(p_.signals, row); });
   }
 
@@ -118,18 +123,9 @@ class Gather {
   uint32_t questions_ = 0;
 };
 
-// Each model's formats have code of their own. With all formats in one loop, a decode takes up to 8% longer.
-template <class Ring>
+template <class... Formats, class Ring>
 __device__ __forceinline__ void gather(const Params& p, Ring& ring) {
-  if constexpr (Ring::kDim > 512) {
-    Gather<Ring, V32Format<Ring::kDim>>(p, ring).run();
-  } else if (!(p.formats & ~bit_of(Format::kV4))) {
-    Gather<Ring, V4Format>(p, ring).run();
-  } else if (!(p.formats & ~(bit_of(Format::kV41) | bit_of(Format::kV41Fp4)))) {
-    Gather<Ring, V41Format, V41Fp4Format>(p, ring).run();
-  } else {
-    Gather<Ring, V32Format<Ring::kDim>, V4Format, V41Format, V41Fp4Format>(p, ring).run();
-  }
+  Gather<Ring, Formats...>(p, ring).run();
 }
 
 }  // namespace attn::mla

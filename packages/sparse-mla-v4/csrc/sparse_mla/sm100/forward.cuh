@@ -390,7 +390,7 @@ __device__ void run_epilogue(const Params& p, Memory& shared) {
 
 inline constexpr int kThreads = 640, kMmaWarp = 16;
 
-template <int kDim, int kCtas>
+template <int kDim, int kCtas, class... Formats>
 __global__ void __launch_bounds__(kThreads, 1) sparse_mla_sm100(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Memory<kDim, kCtas>*>(memory);
@@ -413,7 +413,7 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_mla_sm100(const __grid_con
     run_epilogue(p, shared);
   } else if (role < 4) {
     cutlass::arch::warpgroup_reg_dealloc<64>();
-    gather(p, shared.ring);
+    gather<Formats...>(p, shared.ring);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == kMmaWarp && cute::elect_one_sync()) MmaIssuer(p, shared).run();
@@ -424,14 +424,18 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_mla_sm100(const __grid_con
   if (warp == kMmaWarp) tcgen05::free<kColumns, kCtas>(shared.tensor_memory);
 }
 
+template <int kDim, int kCtas>
+void launch_clusters(const Target& target, int blocks, const Params& params) {
+  static_assert(sizeof(Memory<kDim, kCtas>) <= 227 * 1024, "a block has 227 KiB of shared memory");
+  with_family<kDim>(params.formats, [&]<class... Formats>() {
+    launch<sparse_mla_sm100<kDim, kCtas, Formats...>, kThreads, sizeof(Memory<kDim, kCtas>), Start::kEarly, kCtas>(
+        target, blocks, params);
+  });
+}
+
 template <int kDim>
 void launch_attention(const Target& target, int blocks, const Params& params) {
-  const auto run = [&]<int kCtas>() {
-    constexpr int kBytes = sizeof(Memory<kDim, kCtas>);
-    static_assert(kBytes <= 227 * 1024, "a block has 227 KiB of shared memory");
-    launch<sparse_mla_sm100<kDim, kCtas>, kThreads, kBytes, Start::kEarly, kCtas>(target, blocks, params);
-  };
-  params.group_heads > kGroupHeads ? run.template operator()<2>() : run.template operator()<1>();
+  (params.group_heads > kGroupHeads ? launch_clusters<kDim, 2> : launch_clusters<kDim, 1>)(target, blocks, params);
 }
 
 }  // namespace attn::mla

@@ -89,7 +89,7 @@ class Narrow {
   Team<kDim> team_;
 };
 
-template <int kDim>
+template <int kDim, class... Formats>
 __global__ void __launch_bounds__(256, 2) sparse_mla_narrow(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& ring = *reinterpret_cast<NarrowRing<kDim>*>(memory);
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(256, 2) sparse_mla_narrow(const __grid_constan
     Narrow<kDim>(p, ring).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<56>();
-    gather(p, ring);
+    gather<Formats...>(p, ring);
   }
 }
 
@@ -112,7 +112,9 @@ void launch_narrow(const Target& target, int blocks, const Params& params) {
   int multiprocessors;
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, target.device), "counting SMs");
   const int bytes = blocks <= multiprocessors ? kHalfSm + 1024 : kHalfSm;
-  launch<sparse_mla_narrow<kDim>, 256, kHalfSm + 1024, Start::kEarly>(target, blocks, params, bytes);
+  with_family<kDim>(params.formats, [&]<class... Formats>() {
+    launch<sparse_mla_narrow<kDim, Formats...>, 256, kHalfSm + 1024, Start::kEarly>(target, blocks, params, bytes);
+  });
 }
 
 }  // namespace attn::mla

@@ -379,7 +379,7 @@ struct WideParams {
   Params common;
 };
 
-template <int kDim>
+template <int kDim, class... Formats>
 __global__ void __launch_bounds__(512, 1) sparse_mla_wide(const __grid_constant__ WideParams params) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<WideMemory<kDim>*>(memory);
@@ -398,7 +398,7 @@ __global__ void __launch_bounds__(512, 1) sparse_mla_wide(const __grid_constant_
     Value<kDim>(p, params.out, shared).run();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kGatherRegisters>();
-    gather(p, shared.ring);
+    gather<Formats...>(p, shared.ring);
   }
 }
 
@@ -410,7 +410,9 @@ void launch_attention(const Target& target, int blocks, const Params& params) {
   if (params.group_heads <= 16) return launch_narrow<kDim>(target, blocks, params);
   static_assert(sizeof(WideMemory<kDim>) <= 227 * 1024, "a Hopper block has 227 KiB of shared memory");
   const WideParams wide{params.results.out.data ? output_map(params) : CUtensorMap{}, params};
-  launch<sparse_mla_wide<kDim>, 512, sizeof(WideMemory<kDim>), Start::kEarly>(target, blocks, wide);
+  with_family<kDim>(params.formats, [&]<class... Formats>() {
+    launch<sparse_mla_wide<kDim, Formats...>, 512, sizeof(WideMemory<kDim>), Start::kEarly>(target, blocks, wide);
+  });
 }
 
 }  // namespace attn::mla

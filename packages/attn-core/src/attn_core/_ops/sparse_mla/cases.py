@@ -158,6 +158,7 @@ SCENARIOS: dict[str, Scenario] = {
         _problem, layout="v4.1-split", heads=128, lead=(2,), extra={**_ENTRIES, "layout": "v4.1-fp4-split"}
     ),
     "v41_invalid_indices": partial(_problem, layout="v4.1-fp4", width=192, edit=_mostly_invalid),
+    "no_rope": partial(_problem, layout="v3.2-no-rope", heads=40),
     "no_rope_beside_v4": partial(_problem, layout="v3.2-no-rope", heads=72, lead=(2,), extra=_ENTRIES),
     "v41_fused": partial(_fused, is_v41=True, layout="v4.1", groups=2, lengths=[100, 0, 40]),
     "q_rope": partial(_fused, heads=64),
