@@ -10,6 +10,8 @@ Work = Callable[[], object]
 Reading = Callable[[], float]
 
 _GRAPH_BELOW = 1e-3  # seconds; a shorter call is replayed from a CUDA graph, so that the host drops out
+_HOST_BOUND_BELOW = 2e-2  # seconds that a slow host may take to launch such a call
+_CLOCK = 2e9  # a GPU's, roughly
 _TURN = 4e-3  # seconds of device work in one turn
 _EVICTOR_BYTES = 2**28  # several times any L2
 _HOST_CALLS = 200  # few enough that the launch queue never fills
@@ -46,6 +48,10 @@ def _repeated(work: Work, calls: int) -> Work:
 
 def _device_timer(work: Work, replays: bool) -> Callable[[], Reading]:
     once = min(_device_turn(work, 1)() for _ in range(2))
+    if replays and _GRAPH_BELOW <= once < _HOST_BOUND_BELOW:
+        # That may be the host's time. While the device idles, the host queues the whole call.
+        torch.cuda._sleep(round(3 * once * _CLOCK))
+        once = min(once, _device_turn(work, 1)())
     calls = max(1, round(_TURN / once))
     turn = _repeated(work, calls)
     if replays and once < _GRAPH_BELOW:
