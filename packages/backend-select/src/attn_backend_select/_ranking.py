@@ -8,6 +8,7 @@ from attn_core.plugin import Call, Implementation, ranking
 
 _FEW_QUERIES, _FEW_KEYS = 64, 16
 _MOST_SCORES_OF_MATH, _FEW_SCORES = 2**24, 2**26
+_MOST_WORK_OF_SHORT_PACKING = 2**35  # scores times the head dim
 _BELOW_REFERENCE = -2000
 _OF_REFERENCE = -1000
 _OF_UNTIMED = 12  # above our Triton kernels, and below FlashMLA and cuDNN
@@ -47,6 +48,9 @@ def priorities(call: Call) -> dict[str, int]:
         found |= {"sdpa-efficient": -1, "sdpa-math": 0}
     if details.mask:  # without the longest document's length they launch blocks for the whole sequence in each
         found |= {"flash-attn-2": 19, "sdpa-flash": 19}
+    is_short = 0 < scores * max(widths_of(call)) <= _MOST_WORK_OF_SHORT_PACKING
+    if details.layout == "packed" and is_short and device.tensor_cores == "wgmma":
+        found["sm120.mma"] = 91  # FlashAttention's kernels need their offsets guarded, which takes over 100 us
     if 0 < details.queries < _FEW_QUERIES:
         # Memory bounds decoding, so what counts is splitting the keys. cuDNN would build a plan at each step.
         found |= {"flash-attn-3": min(found["flash-attn-3"], 48), "flash-attn-4": 30, "sdpa-cudnn": 12}

@@ -102,6 +102,15 @@ def test_what_failed_on_an_h100_is_avoided(ask):
     assert ask("9.0", few_keys, "none")[0] == ask("9.0", f"{few_keys} --training", "none")[0] == "sdpa-math"
 
 
+@pytest.mark.parametrize(
+    ("options", "is_ours"),
+    [("--layout thd --queries 1024", True), ("--layout thd --queries 4096", False), ("--queries 1024", False)],
+)
+def test_short_packed_sequences_go_to_our_forward_on_hopper(ask, options, is_ours):
+    selected, reasons = ask("9.0", f"--batch 8 --heads 32 --causal {options}", FA3, FA4)
+    assert selected == ("sm120.mma" if is_ours and "sm120.mma" in reasons else "flash-attn-3")
+
+
 def test_row_22_flash_attention_2_comes_before_4(ask):
     valid = [name for name, reasons in ask("12.1", "--causal", FA2, FA4)[1].items() if not reasons]
     assert [name for name in valid if name != "sm120.mma"][0] == "flash-attn-2"  # noqa: RUF015
