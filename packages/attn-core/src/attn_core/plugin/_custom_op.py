@@ -41,11 +41,11 @@ def _needs_dispatcher(values: Sequence[Any]) -> bool:
 def _guarded(launcher: Callable[..., Any], signature: Signature, any_address: bool) -> Callable[..., Any]:
     """The launcher after the checks that need real tensors, on its first tensor's device, and outside autocast."""
     names = [each.name for each in signature.fields]
-    written, at_16 = ([names[i] for i in signature.places(mark)] for mark in (Mark.WRITTEN, Mark.ALIGNED))
+    written, at_16 = ({names[i] for i in signature.places(mark)} for mark in (Mark.WRITTEN, Mark.ALIGNED))
 
     def run(values: Sequence[Any], arguments: Sequence[Any]) -> Any:
         if written or at_16:
-            check_addresses(dict(zip(names, values, strict=True)), () if any_address else at_16, written)
+            check_addresses({names[i]: values[i] for i in signature.tensors}, () if any_address else at_16, written)
         first = values[0]
         if torch._C._is_any_autocast_enabled() or (first.is_cuda and first.get_device() != torch._C._cuda_getDevice()):
             with torch.cuda.device_of(first), torch._C._DisableAutocast():

@@ -60,24 +60,21 @@ def check_range(name: str, values: Tensor, low: int, high: int, used: Tensor | b
 
 
 def _bytes_spanned(x: Tensor) -> int:
-    if x.is_contiguous():
-        return x.nbytes
     strides = x.stride()
-    return (sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize if x.numel() else 0
+    return (sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
 
 
-def check_addresses(arguments: Mapping[str, object], aligned: Collection[str], written: Collection[str]) -> None:
+def check_addresses(arguments: Mapping[str, Tensor | None], aligned: Collection[str], written: Collection[str]) -> None:
     """The checks that need real tensors, and so cannot be traced. `custom_op` makes them for a record's marks."""
-    spans = {}
+    spans = []
     for name, x in arguments.items():
-        if isinstance(x, Tensor) and (size := _bytes_spanned(x)):
+        if x is not None and (size := x.nbytes if x.is_contiguous() else _bytes_spanned(x)):
             start = x.data_ptr()
             if start % 16 and name in aligned:
                 raise ValueError(f"{name} starts {start % 16} bytes past a multiple of 16; it must be at one")
-            spans[name] = start, start + size
-    for name in written:
-        start, end = spans.get(name, (0, 0))
-        for other, (other_start, other_end) in spans.items():
+            spans.append((name, start, start + size))
+    for name, start, end in spans:
+        for other, other_start, other_end in spans if name in written else ():
             if start < other_end and other_start < end and other != name:
                 raise ValueError(f"{name} overlaps {other} in memory; it takes a range of its own")
 
@@ -175,13 +172,18 @@ def check_rotary_table(name: str, cos_sin: Tensor, channels: int) -> None:
 
 def check_rows_are_aligned(name: str, x: Tensor) -> None:
     sizes, strides, step = x.shape, x.stride(), 16 // x.element_size()
-    if x.numel() and (strides[-1] != 1 or any(sizes[i] > 1 and strides[i] % step for i in range(x.ndim - 1))):
+    is_misaligned = strides[-1] != 1
+    for axis in range(len(sizes) - 1):
+        is_misaligned = is_misaligned or (sizes[axis] > 1 and strides[axis] % step != 0)
+    if is_misaligned and x.numel():
         raise ValueError(f"{name} has strides {strides}; the last must be 1, and the others multiples of {step}")
 
 
 def check_writable(name: str, x: Tensor) -> None:
     """Each axis must step over all those of smaller stride, or else two elements could share an address."""
-    axes = [(x.stride(i), x.shape[i]) for i in range(x.ndim) if x.shape[i] > 1] if x.numel() else []
+    if x.is_contiguous():  # as every empty tensor is
+        return
+    axes = [(stride, size) for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
     for number, (stride, _) in enumerate(axes):
         if stride <= sum(other * (size - 1) for i, (other, size) in enumerate(axes) if i != number and other <= stride):
             raise ValueError(

@@ -7,12 +7,13 @@ import torch
 
 from attn_core.plugin import caches, checks, resolve
 from attn_sparse_mla_v4._codecs import FP8_FLOOR
-from attn_sparse_mla_v4._ops.checker import checked_indices
+from attn_sparse_mla_v4._ops.checker import checked_indices, run
 from attn_sparse_mla_v4._ops.gemm.stages import linear_in_fp32
 from attn_sparse_mla_v4._ops.index_logits.args import LogitsArgs, checked_operands
 from attn_sparse_mla_v4._ops.index_logits.keys import IndexKeys
 from attn_sparse_mla_v4._ops.slicing import slices
 from attn_sparse_mla_v4._ops.topk.api import learned_topk
+from attn_sparse_mla_v4._ops.topk.args import TopkArgs
 
 MAX_WORKSPACE = 2**28
 
@@ -85,7 +86,7 @@ def select_entries(
         if width:
             forward(LogitsArgs(part, logits, is_relative))
         first, last = (x if x is None else x[flat] for x in (starts, ends))
-        learned_topk(logits, k, row_starts=first, row_ends=last, ordered=ordered, out=out[flat], backend=backend)
+        run(TopkArgs(logits, first, last, None, None, out[flat], 0, ordered), backend, k)
     return out
 
 

@@ -83,7 +83,7 @@ def sparse_mla(
         [..., H, min(D, 512)] in q's dtype, or None if only `fp8_out` is wanted; a tuple if more is returned.
         A query that sees nothing gives 0, with an lse and a largest score of -inf.
     """
-    signals = Signals() if signals is None else signals
+    has_signals, signals = signals is not None, Signals() if signals is None else signals
     checks.check_type("signals", signals, Signals)
     flags = {"batch_invariant": batch_invariant, "return_lse": return_lse, "return_max_logits": return_max_logits}
     for name, flag in (*flags.items(), ("deterministic", deterministic)):
@@ -95,7 +95,7 @@ def sparse_mla(
     extra_cache, extra_indices, extra_lengths, extra_layout = extra
     q_positions, q_cos_sin = (None, None) if q_rope is None else checked.q_rope(q_rope)
     o_positions, o_cos_sin = (None, None) if fp8_out is None else checked.fp8_out(fp8_out)
-    q_ready, o_ready, status = checked.signals(signals)
+    q_ready, o_ready, status = checked.signals(signals) if has_signals else (None, None, None)
     inputs = {
         "q": q,
         "kv.cache": kv.cache,
