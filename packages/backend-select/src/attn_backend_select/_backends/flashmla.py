@@ -48,7 +48,7 @@ def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
     (cache, *_), *others = pools = call.pools()
     if _can_decode(call):
         (cache, indices), (extra, extra_indices), *_ = (
-            *((x.cache[:, :, None], _slots(x.counted())) for x in pools),
+            *((x.cache[:, :, None], _slots(x.counted(slice(None)))) for x in pools),
             (None, None),
         )
         out, lse = _decode(
@@ -67,7 +67,7 @@ def _attend(call: SparseMlaArgs, q: Tensor, sink: Tensor | None) -> Results:
         )
         return out[:, 0], lse[..., 0]
     if not others and cache.dtype == q.dtype and cache.is_contiguous() and cache.numel():
-        slots = _slots(pools[0].counted())
+        slots = _slots(pools[0].counted(slice(None)))
         out, top, lse = _prefill(q, cache.flatten(0, 1)[:, None], slots, call.scale, caches.VALUE_DIM, sink)
         return out, lse, top
 

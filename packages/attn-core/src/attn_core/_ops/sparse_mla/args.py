@@ -17,7 +17,7 @@ class Pool(NamedTuple):
     lengths: Tensor | None
     layout: str
 
-    def counted(self, queries: slice = slice(None)) -> Tensor:
+    def counted(self, queries: slice) -> Tensor:
         """Their indices, with -1 for each that is out of range or beyond its query's length."""
         indices = self.indices[queries]
         counts = indices < self.cache.shape[0] * self.cache.shape[1]

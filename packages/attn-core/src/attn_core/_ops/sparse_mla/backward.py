@@ -15,7 +15,7 @@ def _joined(pools: Sequence[Pool]) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, indices and lengths of one pool that stands for these. It has at least one row and one index."""
     rows, lists, first = [pool.cache.flatten(0, 1) for pool in pools], [], 0
     for pool, its_rows in zip(pools, rows, strict=True):
-        own = pool.counted()
+        own = pool.counted(slice(None))
         lists.append((own + first).where(own >= 0, -1) if first else own)
         first += len(its_rows)
     if not first:
