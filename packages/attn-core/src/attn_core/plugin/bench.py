@@ -86,7 +86,9 @@ class Row:
 def _with_memory(race: Race, name: str, device: torch.device) -> tuple[object, float | None]:
     if not race.memory_unit or device.type != "cuda":
         return race.contenders[name](), None
-    race.contenders[name]()  # libraries allocate their lasting workspaces in a first call
+    # Libraries allocate their lasting workspaces in a first call. Its results are kept: autograd's thread may hold
+    # them too, and by letting go during the second call it would hide as much of the peak.
+    _first = race.contenders[name]()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     return race.contenders[name](), (torch.cuda.max_memory_allocated(device) - before) / race.memory_unit
