@@ -60,6 +60,8 @@ def check_range(name: str, values: Tensor, low: int, high: int, used: Tensor | b
 
 
 def _bytes_spanned(x: Tensor) -> int:
+    if x.is_contiguous():  # as every empty tensor is
+        return x.nbytes
     strides = x.stride()
     return (sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
 
@@ -68,13 +70,15 @@ def check_addresses(arguments: Mapping[str, Tensor | None], aligned: Collection[
     """The checks that need real tensors, and so cannot be traced. `custom_op` makes them for a record's marks."""
     spans = []
     for name, x in arguments.items():
-        if x is not None and (size := x.nbytes if x.is_contiguous() else _bytes_spanned(x)):
+        if x is not None and (size := _bytes_spanned(x)):
             start = x.data_ptr()
             if start % 16 and name in aligned:
                 raise ValueError(f"{name} starts {start % 16} bytes past a multiple of 16; it must be at one")
             spans.append((name, start, start + size))
     for name, start, end in spans:
-        for other, other_start, other_end in spans if name in written else ():
+        if name not in written:
+            continue
+        for other, other_start, other_end in spans:
             if start < other_end and other_start < end and other != name:
                 raise ValueError(f"{name} overlaps {other} in memory; it takes a range of its own")
 

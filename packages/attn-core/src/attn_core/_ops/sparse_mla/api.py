@@ -83,7 +83,8 @@ def sparse_mla(
         [..., H, min(D, 512)] in q's dtype, or None if only `fp8_out` is wanted; a tuple if more is returned.
         A query that sees nothing gives 0, with an lse and a largest score of -inf.
     """
-    has_signals, signals = signals is not None, Signals() if signals is None else signals
+    has_signals = signals is not None
+    signals = Signals() if signals is None else signals
     checks.check_type("signals", signals, Signals)
     flags = {"batch_invariant": batch_invariant, "return_lse": return_lse, "return_max_logits": return_max_logits}
     for name, flag in (*flags.items(), ("deterministic", deterministic)):
