@@ -41,7 +41,7 @@ KERNELS = {
     ),
 }
 _CHECKED_LENGTHS, _CHECKED_TOKENS = (9000, 4100, 3000, 2500, 2200, 700, 130), 24
-_DECODED_TOKENS, _PROFILED_TOKENS, _TURNS = 128, 24, 5
+_DECODED_TOKENS, _PROFILED_TOKENS, _TURNS = 128, 24, 7
 
 
 class Engine(contextlib.AbstractContextManager["Engine"]):

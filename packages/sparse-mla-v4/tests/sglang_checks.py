@@ -47,8 +47,20 @@ def check_v4(runner, layer, recent, entries, keys, batch):
         assert_near(out[token], attended(q[token].float(), torch.cat(rows), backend.softmax_scale, sink), 0.01)
 
 
+def check_logits_budgets():
+    from sglang.srt.layers.attention import mqa_logits_utils
+    from sglang.srt.layers.attention.dsv4 import metadata
+
+    step = mock.Mock(use_prefill_cuda_graph=False, max_compressed_seq_len=2**15)
+    with mock.patch.object(mqa_logits_utils, "get_schedule", return_value=mock.Mock(mem_fraction_static=0.5)):
+        assert mqa_logits_utils.mqa_logits_static_budget_bytes(device_index=0) == 2**30
+        assert metadata.PagedIndexerMetadata._mqa_logits_budget(step, num_rows=8192) == 2**28
+        assert metadata.PagedIndexerMetadata._mqa_logits_budget(step, num_rows=1) is None
+
+
 def v4():
     runner = engine.build("v4", {}, kv_cache_dtype="fp8_e4m3")
+    check_logits_budgets()
     pool = runner.token_to_kv_pool
     for number, block in enumerate(runner.model.model.layers):
         ratio = block.self_attn.compress_ratio

@@ -94,5 +94,6 @@ SGLANG = Engine(
             "scores seq_lens page_tables out_page_indices page_size row_starts row_to_batch deterministic"
         ),
         f"{_ATTENTION}.mqa_logits_utils:mqa_logits_static_budget_bytes": "device_index",
+        f"{_ATTENTION}.dsv4.metadata:PagedIndexerMetadata._mqa_logits_budget": "self num_rows",
     },
 )

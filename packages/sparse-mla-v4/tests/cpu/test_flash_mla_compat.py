@@ -1,5 +1,7 @@
 """FlashMLA's conventions on the CPU, against a row-by-row restatement of them."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -59,6 +61,22 @@ def test_decode_with_a_second_pool_and_lengths_by_request(layout, dim):
     for b, s in torch.cartesian_prod(torch.arange(3), torch.arange(2)):
         rows = torch.cat([read_cache(caches[i], indices[i, b, s, : lengths[i, b]]) for i in range(2)])
         torch.testing.assert_close((out[b, s], lse[b, :, s]), restated(q[b, s], rows, dim**-0.5)[::2])
+
+
+def test_the_statistics_can_be_left_out():
+    torch.manual_seed(0)
+    q, kv, indices, cache = (
+        torch.randn(2, 3, 512),
+        torch.randn(4, 1, 512),
+        torch.randint(4, (2, 1, 3)).int(),
+        allocate_cache(1, 4),
+    )
+    write_cache(cache, torch.arange(4), kv[:, 0])
+    prefill = partial(flash_mla_sparse_fwd, q, kv, indices, 0.1, attn_sink=SINK)
+    decode = partial(flash_mla_with_kvcache, q[:, None], cache, None, None, 512, get_mla_metadata()[0], indices=indices)
+    torch.testing.assert_close(prefill(return_log2_lse=False), (prefill()[0], None, None))
+    assert prefill(return_log2_lse=False, indexer_topk=1)[1:] == (None, None, None)
+    torch.testing.assert_close(decode(return_lse=False), (decode()[0], None))
 
 
 @pytest.mark.parametrize(

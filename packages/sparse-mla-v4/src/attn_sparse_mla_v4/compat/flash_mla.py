@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -131,24 +132,17 @@ def flash_mla_sparse_fwd(
     _check_rank("kv", kv, (q.dtype,), ("s_kv", 1, "d_qk"))
     _check_rank("indices", indices, (torch.int32,), ("s_q", 1, "topk"))
     _check_widths(q, "d_v", d_v)
-    result, lse, max_logits = sparse_mla(
-        q,
-        KVPool(kv, indices[:, 0], topk_length),
-        scale=sm_scale,
-        sink=attn_sink,
-        out=out,
-        return_lse=True,
-        return_max_logits=True,
-    )
+    attend = partial(sparse_mla, q, KVPool(kv, indices[:, 0], topk_length), scale=sm_scale, sink=attn_sink, out=out)
+    if return_log2_lse is False:
+        return attend(), *[None] * (3 if indexer_topk else 2)
+    result, lse, max_logits = attend(return_lse=True, return_max_logits=True)
     statistics = [max_logits, _their_lse(lse)]
     if indexer_topk:
         first = KVPool(
             kv, indices[:, 0, :indexer_topk], None if topk_length is None else topk_length.clamp(max=indexer_topk)
         )
         statistics.append(_their_lse(sparse_mla(q, first, scale=sm_scale, return_lse=True)[1]))
-    if return_log2_lse is None:
-        return result, *statistics
-    return result, *(x.mul_(math.log2(math.e)) if return_log2_lse else None for x in statistics)
+    return result, *(x.mul_(math.log2(math.e)) if return_log2_lse else x for x in statistics)
 
 
 @stand_ins.beside(stand_ins.or_theirs)
@@ -178,8 +172,12 @@ def flash_mla_with_kvcache(
     descale_q: None = None,
     descale_k: None = None,
     heads_per_group: int = 0,
-) -> tuple[Tensor, Tensor]:
-    """Sparse decode over quantised caches. Returns out [b, s_q, h, 512] and lse [b, h, s_q]."""
+    return_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """Sparse decode over quantised caches. Returns out [b, s_q, h, 512] and lse [b, h, s_q].
+
+    `return_lse` is our own. False gives None for the lse, which saves a launch.
+    """
     if indices is None:
         raise stand_ins.UnimplementedError(
             "indices is None, which selects FlashMLA's dense decode; that is outside attn-sparse-mla-v4, "
@@ -205,17 +203,17 @@ def flash_mla_with_kvcache(
     elif any(x is not None for x in (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)):
         missing = "extra_k_cache" if extra_k_cache is None else "extra_indices_in_kvcache"
         raise ValueError(f"{missing} is None; a second pool takes both extra_k_cache and extra_indices_in_kvcache")
-    result, lse = sparse_mla(
+    results = sparse_mla(
         q,
         KVPool(k_cache, indices, topk_length, layout),
         extra,
         scale=softmax_scale,
         sink=attn_sink,
         out=out,
-        return_lse=True,
+        return_lse=return_lse,
         batch_invariant=bool(enable_batch_invariant),
     )
-    return result, _their_lse(lse).mT
+    return (results[0], _their_lse(results[1]).mT) if return_lse else (results, None)
 
 
 install = FLASH_MLA.install

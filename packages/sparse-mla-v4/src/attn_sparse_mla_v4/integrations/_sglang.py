@@ -23,6 +23,10 @@ _KERNELS, _ATTENTION = "sglang.kernels.ops.attention", "sglang.srt.layers.attent
 _DSA = f"{_ATTENTION}.dsa_backend.DeepseekSparseAttnBackend"
 # The engine's top-k is faster for one or two rows that are this long.
 _FEW_ROWS, _LONG_ROW = 2, 2**16
+# Each part of a prefill costs the indexer of V3.2 a dozen launches, which smaller parts would not hide.
+_MOST_LOGITS_BYTES = 2**30
+# The versions that we tried discard the statistics of the two attention calls below.
+_MAY_READ_STATISTICS = SGLANG.version() not in SGLANG.tried
 
 
 def _leave(why: str) -> None:
@@ -40,14 +44,17 @@ def _is_deterministic() -> bool:
 
 
 def _prefill(*args: Any, use_legacy: bool = True, **kwargs: Any) -> Any:
-    return flash_mla.flash_mla_sparse_fwd(*args, return_log2_lse=use_legacy or None, **kwargs)
+    in_base_2 = (use_legacy or None) if _MAY_READ_STATISTICS else False
+    return flash_mla.flash_mla_sparse_fwd(*args, return_log2_lse=in_base_2, **kwargs)
 
 
 def _decode(*args: Any, use_legacy: bool = True, **kwargs: Any) -> Any:
     """V4's call. That of V3.2 brings a plan as tensors, and comes here only if the ranks share its keys."""
     if args or kwargs.get("num_splits") is not None or not kwargs.get("is_fp8_kvcache"):
         _leave("another model's call")
-    return flash_mla.flash_mla_with_kvcache(use_legacy=use_legacy, enable_batch_invariant=_is_deterministic(), **kwargs)
+    return flash_mla.flash_mla_with_kvcache(
+        use_legacy=use_legacy, enable_batch_invariant=_is_deterministic(), return_lse=_MAY_READ_STATISTICS, **kwargs
+    )
 
 
 def _v4_heads(layer: Any, num_tokens: int) -> int:
@@ -222,10 +229,10 @@ def _idle_plan(ours: Theirs, *args: Any, **kwargs: Any) -> Any:
     return ours(*args, **kwargs)
 
 
-def _logits_budget(theirs: Theirs, *, device_index: int) -> int:
-    """The engine takes as many queries at once as fit this."""
-    budget = theirs(device_index=device_index)
-    return min(budget, MAX_WORKSPACE) if serves(SGLANG) else budget
+def _logits_budget(most: int, theirs: Theirs, *args: Any, **kwargs: Any) -> int | None:
+    """The engine takes as many queries at once as fit this. None stands for a step that it cannot divide."""
+    budget = theirs(*args, **kwargs)
+    return min(budget, most) if budget is not None and serves(SGLANG) else budget
 
 
 def _around(ours: Theirs, theirs: Theirs, *args: Any, **kwargs: Any) -> Any:
@@ -258,6 +265,9 @@ def register() -> None:
     }
     for target, ours in replacements.items():
         HookRegistry.register(target, functools.partial(_around, ours), HookType.AROUND)
-    HookRegistry.register(
-        f"{_ATTENTION}.mqa_logits_utils.mqa_logits_static_budget_bytes", _logits_budget, HookType.AROUND
-    )
+    budgets = {
+        f"{_ATTENTION}.mqa_logits_utils.mqa_logits_static_budget_bytes": _MOST_LOGITS_BYTES,
+        f"{_ATTENTION}.dsv4.metadata.PagedIndexerMetadata._mqa_logits_budget": MAX_WORKSPACE,
+    }
+    for target, most in budgets.items():
+        HookRegistry.register(target, functools.partial(_logits_budget, most), HookType.AROUND)
